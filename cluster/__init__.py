@@ -1,0 +1,1 @@
+"""The front and the fleet: HTTP, text, routing and Ray actors. Nothing here holds a tensor."""

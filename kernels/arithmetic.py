@@ -1,0 +1,36 @@
+"""The constants of docs/arithmetic.md, shared by the CPU and GPU kernels. Changing one changes bits."""
+
+# Names the arithmetic in fingerprints.
+NAME = "samebits-draft"
+
+# Dot product.
+DOT_GROUP = 16
+DOT_BITS = 25
+DOT_MIN_EXPONENT = -133
+
+# Block-FP8 weights have one scale for this many columns.
+FP8_BLOCK = 128
+
+# Each of these is rounded to fp32 where it is used.
+LOG2_E = 1.4426950408889634
+ROUNDER = 12582912.0  # 1.5 * 2^23: adding it leaves the nearest integer in the low mantissa bits
+EXP2_MIN = -127.0
+EXP2_MAX = 126.0
+# Minimax coefficients of r, r^2, ... for 2^r - 1 on [-1/2, 1/2].
+EXP2_COARSE = (0.6932829, 0.24221097, 0.055008933)
+EXP2_FINE = (0.6931472, 0.24022648, 0.055503324, 0.009618437, 0.0013398875, 0.00015353362)
+
+# Attention.
+KEY_TILE = 64
+KEY_CHUNK = 512
+LOWEST_SCORE = -(2.0**127)
+
+# Keeps a router's normaliser above zero.
+ROUTER_EPSILON = 1e-20
+
+# Sampling. The logarithm works in fp64.
+WEIGHT_BITS = 40
+MAX_VOCABULARY = 1 << (62 - WEIGHT_BITS)
+LN_2 = 0.6931471805599453
+SQRT_2 = 1.4142135623730951
+LOG_TERMS = 7

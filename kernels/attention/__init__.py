@@ -1,0 +1,1 @@
+"""What an attention backend is, and how one is chosen."""

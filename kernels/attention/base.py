@@ -1,0 +1,165 @@
+"""Paged causal attention: what every backend takes and gives."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from samebits.kernels.arithmetic import LOG2_E
+from samebits.kernels.interface import KernelSet, Matrix
+
+Ints = NDArray[np.int32]
+
+
+@dataclass(frozen=True)
+class AttentionShape:
+    """One rank's share of a model's attention."""
+
+    layers: int
+    heads: int
+    kv_heads: int  # 1 with MLA
+    head_size: int  # with MLA, the size of the rotated part alone
+    scale: float  # of the scores, before the softmax
+    latent_size: int = 0  # above 0 with MLA
+
+    @property
+    def uses_mla(self) -> bool:
+        return self.latent_size > 0
+
+    @property
+    def query_scale(self) -> float:
+        """What queries are multiplied by, so that scores come out as exponents of 2."""
+        return self.scale * LOG2_E
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """The largest step that a backend will be given."""
+
+    tokens: int  # padding included
+    sequences: int
+    length: int
+    block_size: int
+
+
+@dataclass(frozen=True)
+class StepLayout:
+    """Where a step's tokens sit. Each sequence's tokens are consecutive rows, in the order given here."""
+
+    starts: Ints  # the position of each sequence's first token in this step
+    counts: Ints  # how many tokens it has in this step, at least 1
+    prompt_lengths: Ints
+    block_offsets: Ints  # sequence i owns blocks[block_offsets[i] : block_offsets[i + 1]]
+    blocks: Ints  # for each sequence, just the blocks that hold positions 0 to start + count - 1
+
+    @property
+    def first_rows(self) -> Ints:
+        return np.cumsum(self.counts, dtype=np.int32) - self.counts
+
+    def locate_tokens(self, block_size: int) -> tuple[Ints, Ints]:
+        """Each token's position, and its slot in the cache: block * block_size + offset."""
+        rows = np.arange(self.counts.sum(), dtype=np.int32)
+        positions = rows + np.repeat(self.starts - self.first_rows, self.counts)
+        blocks = self.blocks[np.repeat(self.block_offsets[:-1], self.counts) + positions // block_size]
+        return positions, (blocks * block_size + positions % block_size).astype(np.int32)
+
+
+class HeadNorms(NamedTuple):
+    """RMSNorm of each query and key head, before the rotation."""
+
+    query_gain: Tensor
+    key_gain: Tensor
+    epsilon: float
+
+
+class LatentWeights(NamedTuple):
+    """What MLA keeps between its projections and its cache."""
+
+    gain: Tensor  # of the latent's RMSNorm
+    epsilon: float
+    key_up: Matrix  # [heads, latent size, a query's unrotated size]
+    value_up: Matrix  # [heads, a value's size, latent size]
+
+
+class PagedAttention(ABC):
+    """Owns the cache of every layer. A step is one `begin`, then one `attend` for each layer.
+
+    `rotary` is fp32 [positions, 2, head_size / 2]: cosines, then sines. Element i of a head turns with
+    element i + head_size / 2.
+    """
+
+    cache: Tensor
+    # int32 [capacity.tokens], zeroed by `begin`. A row is set when its key or value was not finite in some
+    # layer. Such elements are stored as 0, so that the cache never holds what could harm a later reader.
+    faults: Tensor
+
+    def __init__(
+        self, kernels: KernelSet[Any], shape: AttentionShape, capacity: Capacity, rotary: Tensor
+    ) -> None:
+        self.kernels = kernels
+        self.device = kernels.device
+        self.shape = shape
+        self.capacity = capacity
+        self.rotary = rotary.to(self.device)
+        self.faults = torch.zeros(capacity.tokens, dtype=torch.int32, device=self.device)
+
+    @abstractmethod
+    def cache_shape(self, blocks: int) -> tuple[int, ...]:
+        """The shape of one layer's bf16 cache."""
+
+    @property
+    def block_bytes(self) -> int:
+        """The memory that one block takes over all layers."""
+        return self.shape.layers * math.prod(self.cache_shape(1)) * torch.bfloat16.itemsize
+
+    def allocate(self, blocks: int) -> None:
+        """Replace the cache by an empty one. Graphs that were captured before are void."""
+        self.cache = torch.empty(0)
+        shape = (self.shape.layers, *self.cache_shape(blocks))
+        self.cache = torch.zeros(shape, dtype=torch.bfloat16, device=self.device)
+
+    @abstractmethod
+    def begin(self, layout: StepLayout, rows: int) -> Hashable | None:
+        """Get ready for a step of `rows` rows. Those past the layout's are padding: they store nothing, and
+        their output is undefined. The layout may be empty.
+
+        A CUDA graph of `attend` calls can be replayed after any `begin` with equal `rows` and an equal
+        result. None means that this step cannot run in a graph.
+        """
+
+
+class HeadAttention(PagedAttention):
+    """Multi-head and grouped-query attention."""
+
+    @abstractmethod
+    def attend(self, layer: int, qkv: Tensor, norms: HeadNorms | None = None) -> Tensor:
+        """Rotate, store and attend: [rows, (heads + 2 * kv_heads) * head_size] to [rows, heads * head_size]."""
+
+
+class LatentAttention(PagedAttention):
+    """Multi-head latent attention, in its absorbed form. A cache slot holds the latent, then the turned key."""
+
+    def cache_shape(self, blocks: int) -> tuple[int, ...]:
+        return (blocks, self.capacity.block_size, self.shape.latent_size + self.shape.head_size)
+
+    def attend(self, layer: int, queries: Tensor, latents: Tensor, weights: LatentWeights) -> Tensor:
+        """From queries [rows, heads, unrotated size + head_size] and latents [rows, latent_size + head_size]
+        to [rows, heads * value size]."""
+        plain, turning = queries.split([weights.key_up.columns, self.shape.head_size], dim=-1)
+        turned = self.store(layer, turning, latents, weights.gain, weights.epsilon)
+        absorbed = self.kernels.head_linear(plain, weights.key_up, self.shape.query_scale)
+        return self.kernels.head_linear(self.mix(layer, absorbed, turned), weights.value_up).flatten(1)
+
+    @abstractmethod
+    def store(self, layer: int, turning: Tensor, latents: Tensor, gain: Tensor, epsilon: float) -> Tensor:
+        """Cache the normed latents and rotated keys. Returns `turning`, rotated, times the query scale."""
+
+    @abstractmethod
+    def mix(self, layer: int, absorbed: Tensor, turned: Tensor) -> Tensor:
+        """Attend over the cached latents with queries that are already scaled: [rows, heads, latent_size]."""

@@ -1,0 +1,1 @@
+"""The arithmetic on a CPU, compiled by numba."""

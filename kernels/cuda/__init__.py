@@ -1,0 +1,1 @@
+"""The arithmetic on a GPU, in Triton."""

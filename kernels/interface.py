@@ -1,0 +1,162 @@
+"""The operations that a model is built from. docs/arithmetic.md defines each to the bit.
+
+Activations are bf16 unless a method says otherwise. Their last dimension is contiguous; the others may be
+strided views. No method changes its arguments, and on a GPU none waits for the device.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Generic, Literal, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+GroupsT = TypeVar("GroupsT")
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """A weight of `rows` outputs by `columns` inputs, or a stack of them, as a kernel set packed it."""
+
+    rows: int
+    columns: int
+    values: Tensor
+    scales: Tensor | None = None
+    bias: Tensor | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in (self.values, self.scales, self.bias) if part is not None)
+
+
+@dataclass(frozen=True)
+class Routing:
+    """How router logits become a choice of experts."""
+
+    top_k: int
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    normalize: bool = False
+    scale: float = 1.0
+    groups: int = 1
+    top_groups: int = 1
+    # A group's score is the sum of this many of its best experts' scores.
+    group_leaders: Literal[1, 2] = 1
+
+
+class Truncation(NamedTuple):
+    """For each row of logits, how to reshape its distribution. The neutral values are 1, 0, 1 and 0."""
+
+    temperature: Tensor  # fp32, above 0
+    top_k: Tensor  # int32
+    top_p: Tensor  # fp32
+    min_p: Tensor  # fp32
+
+
+class Logprobs(NamedTuple):
+    chosen: Tensor  # fp32 [rows]
+    top_ids: Tensor  # int32 [rows, count], best first
+    top: Tensor  # fp32 [rows, count]
+
+
+# As a row's noise: take its best token.
+GREEDY = -1
+# As a drawn token: the row holds NaN or +inf, or nothing but -inf.
+NO_TOKEN = -1
+# As an expert's id: this slot is left out.
+NO_EXPERT = -1
+
+
+class KernelSet(ABC, Generic[GroupsT]):
+    """One implementation of the operations, on one device."""
+
+    invariant: bool
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def pack(self, values: Tensor, scales: Tensor | None = None, bias: Tensor | None = None) -> Matrix:
+        """Move a weight to the device, in the layout that this set multiplies by.
+
+        `values` is [rows, columns] or [stack, rows, columns], in bf16 or float8_e4m3fn. FP8 comes with fp32
+        `scales`, one for each row and each FP8_BLOCK columns, so that rows can be cut and joined freely.
+        `bias` is bf16 [rows].
+        """
+
+        def place(part: Tensor | None) -> Tensor | None:
+            return None if part is None else part.to(self.device).contiguous()
+
+        rows, columns = values.shape[-2:]
+        return Matrix(rows, columns, values.to(self.device).contiguous(), place(scales), place(bias))
+
+    def embed(self, table: Matrix, ids: Tensor) -> Tensor:
+        """The rows of a bf16 `table` that the int32 `ids` name."""
+        return table.values.index_select(0, ids)
+
+    @abstractmethod
+    def linear(self, x: Tensor, weight: Matrix, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+        """[tokens, columns] to [tokens, rows], in bf16 or fp32."""
+
+    @abstractmethod
+    def gated_linear(self, x: Tensor, weight: Matrix) -> Tensor:
+        """silu(gate) * up, where the first half of the rows gives gate and the second gives up. No bias."""
+
+    @abstractmethod
+    def head_linear(self, x: Tensor, weight: Matrix, scale: float = 1.0) -> Tensor:
+        """[tokens, heads, columns] to [tokens, heads, rows], through a bf16 stack of one matrix a head."""
+
+    @abstractmethod
+    def norm(self, x: Tensor, gain: Tensor, epsilon: float) -> Tensor:
+        """RMSNorm of each row of [tokens, width]."""
+
+    @abstractmethod
+    def add_norm(
+        self, x: Tensor, residual: Tensor, gain: Tensor, epsilon: float, scale: float = 1.0
+    ) -> tuple[Tensor, Tensor]:
+        """Add `x * scale` to the residual. Returns the RMSNorm of the sum, and the sum."""
+
+    @abstractmethod
+    def route(self, logits: Tensor, routing: Routing, bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """From fp32 [tokens, experts], each token's experts (int32) and their weights (fp32), best first.
+
+        The fp32 `bias` counts in the choice and not in the weights. Ids are in range even for NaN logits.
+        """
+
+    @abstractmethod
+    def group(self, expert_ids: Tensor, experts: int) -> GroupsT:
+        """Sort int32 [tokens, slots] by expert, for the two methods below.
+
+        What they return for a slot that holds NO_EXPERT is undefined.
+        """
+
+    @abstractmethod
+    def expert_gated_linear(self, x: Tensor, weight: Matrix, groups: GroupsT) -> Tensor:
+        """`gated_linear` by each slot's expert: [tokens, columns] to [tokens, slots, rows / 2]."""
+
+    @abstractmethod
+    def expert_linear(self, x: Tensor, weight: Matrix, groups: GroupsT) -> Tensor:
+        """`linear` by each slot's expert: [tokens, slots, columns] to [tokens, slots, rows]."""
+
+    @abstractmethod
+    def combine(self, outputs: Tensor, weights: Tensor, shared: Tensor | None = None) -> Tensor:
+        """The weighted sum of [tokens, slots, width] over its slots, plus the shared experts' output."""
+
+    @abstractmethod
+    def truncate(self, logits: Tensor, truncation: Truncation) -> Tensor:
+        """fp32 logits over their temperature, with -inf for each token that top-k, top-p or min-p removes.
+
+        A row that `draw` would refuse is still refused afterwards.
+        """
+
+    @abstractmethod
+    def draw(self, logits: Tensor, noise: Tensor | None) -> Tensor:
+        """One int32 token for each row of fp32 logits, or NO_TOKEN.
+
+        `noise` is int64: 63 random bits, or GREEDY. None makes every row greedy.
+        """
+
+    @abstractmethod
+    def logprobs(self, logits: Tensor, tokens: Tensor, count: int) -> Logprobs:
+        """The log-softmax of fp32 logits at the int32 `tokens`, and at each row's `count` best.
+
+        `chosen` is NaN for NO_TOKEN. For a row that `draw` would refuse, it is NaN and the rest is undefined.
+        """

@@ -1,0 +1,1 @@
+"""The same operations from stock torch and FlashInfer, with no promise about bits."""

@@ -1,0 +1,1 @@
+"""LLM serving that gives the same bits for the same request."""

@@ -1,0 +1,68 @@
+"""What goes into a replica and what comes out. Plain data: importing this does not import torch."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+FinishReason = Literal["stop", "length", "error"]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Sampling:
+    """Fully resolved: with the weights and the prompt, these decide the answer."""
+
+    max_tokens: int  # 0 only scores the prompt
+    temperature: float = 0.0  # 0 is greedy
+    top_k: int = 0  # 0 keeps every token
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int = 0  # a signed 64-bit integer
+    choice: int = 0  # which of a prompt's `n` answers this is
+    stop_token_ids: tuple[int, ...] = ()  # the model's end tokens included, unless they are to be ignored
+    # How many best tokens to report beside each token's own logprob. None reports nothing.
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    id: int
+    prompt: list[int]
+    sampling: Sampling
+
+
+@dataclass(frozen=True, slots=True)
+class TokenLogprobs:
+    """The floats are fp32 values, held exactly."""
+
+    logprob: float
+    top_ids: list[int]  # best first
+    top_logprobs: list[float]
+
+
+@dataclass(slots=True)
+class Update:
+    """What a step added to one request. The last update of a request has a `finish_reason`."""
+
+    id: int
+    token_ids: list[int] = field(default_factory=list)  # a stop token is included
+    logprobs: list[TokenLogprobs] | None = None  # one for each of `token_ids`
+    # On the first update alone: one for each prompt token but the first.
+    prompt_logprobs: list[TokenLogprobs] | None = None
+    cached_tokens: int = 0  # on the first update alone: prompt tokens that came from the prefix cache
+    finish_reason: FinishReason | None = None
+    error: str | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class EngineInfo:
+    """What a front must know of a replica that has started."""
+
+    fingerprint: str | None  # None without invariance
+    device: str
+    attention_backend: str
+    block_size: int
+    cache_blocks: int
+    max_model_len: int
+    vocab_size: int
+    eos_token_ids: tuple[int, ...]
+    weight_bytes: int
