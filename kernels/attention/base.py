@@ -139,11 +139,11 @@ class HeadAttention(PagedAttention):
 
     @abstractmethod
     def attend(self, layer: int, qkv: Tensor, norms: HeadNorms | None = None) -> Tensor:
-        """Rotate, store and attend: [rows, (heads + 2 * kv_heads) * head_size] to [rows, heads * head_size]."""
+        """From [rows, (heads + 2 * kv_heads) * head_size], not yet rotated, to [rows, heads * head_size]."""
 
 
 class LatentAttention(PagedAttention):
-    """Multi-head latent attention, in its absorbed form. A cache slot holds the latent, then the turned key."""
+    """Multi-head latent attention, in its absorbed form. A slot holds the latent, then the turned key."""
 
     def cache_shape(self, blocks: int) -> tuple[int, ...]:
         return (blocks, self.capacity.block_size, self.shape.latent_size + self.shape.head_size)
