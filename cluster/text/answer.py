@@ -1,0 +1,92 @@
+"""One choice of one prompt, put together from a replica's updates."""
+
+from dataclasses import dataclass
+
+from samebits.cluster.text.detokenizer import Detokenizer
+from samebits.cluster.text.params import SamplingParams, stop_strings
+from samebits.cluster.text.stops import StopFilter
+from samebits.cluster.text.tokenizer import Prompt, Tokenizer
+from samebits.kernels.errors import RequestError
+from samebits.workers.messages import FinishReason, Request, TokenLogprobs, Update
+
+
+@dataclass(slots=True)
+class Piece:
+    """A stretch of an answer. A stream sends many; otherwise the whole answer is one."""
+
+    first: bool
+    text: str
+    token_ids: list[int]
+    logprobs: list[TokenLogprobs]  # empty unless they were asked for
+    offsets: list[int]  # where each token starts in the answer's text
+
+
+class Answer:
+    """Text is made a token at a time, so nothing depends on how the tokens were grouped into updates."""
+
+    def __init__(
+        self, request: Request, prompt: Prompt, params: SamplingParams, tokenizer: Tokenizer | None
+    ) -> None:
+        self.request = request
+        self.prompt = prompt
+        self.token_ids: list[int] = []
+        self.logprobs: list[TokenLogprobs] = []
+        self.prompt_logprobs: list[TokenLogprobs] = []  # from the second prompt token on
+        self.cached_tokens = 0
+        self.finish_reason: FinishReason | None = None
+        self.stop_reason: str | int | None = None  # the string or token of the request's own that ended it
+        self.error: str | None = None
+        stops = stop_strings(params)
+        self._detokenizer = None
+        if tokenizer is not None and params.detokenize:
+            self._detokenizer = Detokenizer(tokenizer, params.skip_special_tokens)
+        elif stops:
+            raise RequestError("`stop` needs text, and there is none here. Use `stop_token_ids`.", "stop")
+        self._keep_stop = params.include_stop_str_in_output
+        self._stops = StopFilter(stops, self._keep_stop)
+        self._own_stop_ids = params.stop_token_ids or ()
+        self._untaken_text = ""
+        self._taken_tokens: int | None = None
+
+    def absorb(self, update: Update) -> bool:
+        """Returns whether it is finished. A stop string ends it before the replica knows: abort it there."""
+        self.token_ids += update.token_ids
+        if update.logprobs:
+            self.logprobs += update.logprobs
+        if update.prompt_logprobs:
+            self.prompt_logprobs = update.prompt_logprobs
+        if update.cached_tokens:
+            self.cached_tokens = update.cached_tokens
+        if self._detokenizer is not None and self._write(self._detokenizer, update.finish_reason):
+            self.finish_reason, self.stop_reason = "stop", self._stops.found
+            return True
+        if update.finish_reason is None:
+            return False
+        self.finish_reason, self.error = update.finish_reason, update.error
+        if self.finish_reason == "stop" and self.token_ids[-1] in self._own_stop_ids:
+            self.stop_reason = self.token_ids[-1]
+        return True
+
+    def take(self) -> Piece:
+        """What has been added since the last call."""
+        start = self._taken_tokens or 0
+        token_ids = self.token_ids[start:]
+        offsets = self._detokenizer.offsets[start:] if self._detokenizer else [0] * len(token_ids)
+        first = self._taken_tokens is None
+        piece = Piece(first, self._untaken_text, token_ids, self.logprobs[start:], offsets)
+        self._untaken_text, self._taken_tokens = "", len(self.token_ids)
+        return piece
+
+    def _write(self, detokenizer: Detokenizer, finish_reason: FinishReason | None) -> bool:
+        """Turns the new tokens into text, and returns whether that met a stop string."""
+        count = len(self.token_ids)
+        unwritten = count - 1 if finish_reason == "stop" and not self._keep_stop else None  # the stop token
+        for index in range(len(detokenizer.offsets), count):
+            text = detokenizer.add(self.token_ids[index], silent=index == unwritten)
+            self._untaken_text += self._stops.add(text)
+            if self._stops.found:
+                del self.token_ids[index + 1 :], self.logprobs[index + 1 :]
+                return True
+        if finish_reason is not None:
+            self._untaken_text += self._stops.add(detokenizer.flush()) + self._stops.flush()
+        return self._stops.found is not None

@@ -1,0 +1,131 @@
+"""Text to token ids, and each token id to its bytes."""
+
+import json
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from samebits.kernels.errors import RequestError, StartupError
+from samebits.workers.checkpoints.files import read_json
+
+# A byte-level vocabulary writes printable bytes as themselves, and numbers the others from U+0100 on.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(0x100 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
+_FALLBACK_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
+_WITHOUT = "or pass --skip-tokenizer-init and send token ids."
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    token_ids: list[int]
+    text: str | None = None  # None if it came as token ids
+    offsets: list[int] | None = None  # where each token starts in `text`
+
+
+class Tokenizer:
+    def __init__(self, folder: Path) -> None:
+        self._inner = _load(folder / "tokenizer.json")
+        self._inner.no_truncation()
+        self._inner.no_padding()
+        self._spell = _spelling(self._inner.decoder)
+        added = self._inner.get_added_tokens_decoder()
+        self._bytes = {token_id: token.content.encode() for token_id, token in added.items()}
+        self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
+        self.config: dict[str, Any] = {}
+        for name in ("special_tokens_map.json", "tokenizer_config.json"):
+            if (folder / name).exists():
+                self.config |= read_json(folder / name)
+        self.named_tokens = _named_tokens(self.config)
+        self._prefix = self._missing_bos()
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> Prompt:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise RequestError(
+                f"The text has half of a surrogate pair at character {error.start}. Send valid Unicode.",
+                "prompt",
+            ) from None
+        # Unlike `encode`, this releases the GIL.
+        [encoding] = self._inner.encode_batch([text], add_special_tokens=add_special_tokens)
+        prefix = self._prefix if add_special_tokens else []
+        offsets = [0] * len(prefix) + [start for start, _ in encoding.offsets]
+        return Prompt(prefix + encoding.ids, text, offsets)
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """Empty for the ids that only pad a model's embedding."""
+        if (known := self._bytes.get(token_id)) is None:
+            known = self._bytes[token_id] = self._spell(self._inner.id_to_token(token_id) or "")
+        return known
+
+    def token_text(self, token_id: int) -> str:
+        """A name for the token. A part of a character is written as OpenAI writes it."""
+        raw = self.token_bytes(token_id)
+        try:
+            return raw.decode() or numbered(token_id)
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
+
+    def _missing_bos(self) -> list[int]:
+        """DeepSeek asks for a first token in tokenizer_config.json, and its tokenizer.json adds none."""
+        if not self.config.get("add_bos_token") or "bos_token" not in self.named_tokens:
+            return []
+        bos = self._inner.token_to_id(self.named_tokens["bos_token"])
+        return [] if bos is None or bos in self._inner.encode("").ids else [bos]
+
+
+def numbered(token_id: int) -> str:
+    """vLLM's name for a token whose text is not wanted or not known."""
+    return f"token_id:{token_id}"
+
+
+def _load(path: Path) -> tokenizers.Tokenizer:
+    if not path.exists():
+        raise StartupError(f"{path.parent} has no tokenizer.json. Add one, {_WITHOUT}")
+    try:
+        loaded: tokenizers.Tokenizer = tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
+    except Exception as error:  # the library raises nothing narrower
+        raise StartupError(f"{path} cannot be read ({error}). Download it again, {_WITHOUT}") from None
+    return loaded
+
+
+def _named_tokens(config: dict[str, Any]) -> dict[str, str]:
+    """`bos_token` and its like, which are saved as strings or as objects."""
+    tokens = {
+        name: value.get("content") if isinstance(value, dict) else value
+        for name, value in config.items()
+        if name.endswith("_token")
+    }
+    return {name: token for name, token in tokens.items() if isinstance(token, str)}
+
+
+def _spelling(decoder: Any) -> Callable[[str], bytes]:
+    description = json.loads(decoder.__getstate__()) if decoder is not None else {"type": "none"}
+    kinds = {part["type"] for part in description.get("decoders", [description])}
+    if "ByteLevel" in kinds:
+        return _byte_level
+    if kinds & {"ByteFallback", "Metaspace"}:
+        return _sentencepiece
+    raise StartupError(
+        f"The decoder of tokenizer.json ({', '.join(sorted(kinds))}) is not implemented. "
+        f"Use a byte-level or SentencePiece tokenizer, {_WITHOUT}"
+    )
+
+
+def _byte_level(token: str) -> bytes:
+    try:
+        return bytes(_BYTE_OF[character] for character in token)
+    except KeyError:
+        return token.encode()
+
+
+def _sentencepiece(token: str) -> bytes:
+    if fallback := _FALLBACK_BYTE.fullmatch(token):
+        return bytes.fromhex(fallback[1])
+    return token.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").encode()

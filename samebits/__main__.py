@@ -1,0 +1,5 @@
+import sys
+
+from samebits.deploy.cli import main
+
+sys.exit(main())
