@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from samebits.kernels.errors import StartupError
+
 
 @dataclass(frozen=True, kw_only=True)
 class EngineConfig:
@@ -21,3 +23,28 @@ class EngineConfig:
     enable_prefix_caching: bool = True
     enforce_eager: bool = False
     load_format: Literal["auto", "dummy"] = "auto"
+
+    def __post_init__(self) -> None:
+        if not self.model:
+            raise StartupError("Give a model: a Hugging Face name or a folder.")
+        if self.device not in (None, "cpu", "cuda"):
+            raise StartupError(f"--device must be cpu or cuda, not {self.device!r}.")
+        if self.load_format not in ("auto", "dummy"):
+            raise StartupError(f"--load-format must be auto or dummy, not {self.load_format!r}.")
+        share = self.gpu_memory_utilization
+        if not (isinstance(share, int | float) and 0 < share <= 1):
+            raise StartupError(f"--gpu-memory-utilization must be above 0 and at most 1, not {share!r}.")
+        _check_count("--max-num-seqs", self.max_num_seqs)
+        for flag, value in (
+            ("--block-size", self.block_size),
+            ("--max-model-len", self.max_model_len),
+            ("--max-num-batched-tokens", self.max_num_batched_tokens),
+            ("--num-gpu-blocks-override", self.num_gpu_blocks_override),
+        ):
+            if value is not None:
+                _check_count(flag, value)
+
+
+def _check_count(flag: str, value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, int) or not 0 < value < 2**31:
+        raise StartupError(f"{flag} must be a whole number from 1 to {2**31 - 1}, not {value!r}.")

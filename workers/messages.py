@@ -66,3 +66,15 @@ class EngineInfo:
     vocab_size: int
     eos_token_ids: tuple[int, ...]
     weight_bytes: int
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class EngineStats:
+    """A replica's load now, and its counters since it started."""
+
+    running: int
+    waiting: int
+    free_blocks: int  # cached blocks that no request holds included
+    preemptions: int
+    cache_hit_tokens: int
+    graph_replays: int

@@ -1,0 +1,1 @@
+"""Running a scheduled step on a device."""

@@ -1,0 +1,83 @@
+"""CUDA graphs of the forward pass, one for each bucket of rows and each shape of step."""
+
+import gc
+from bisect import bisect_left, insort
+from collections.abc import Callable, Hashable
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from samebits.kernels.attention.base import Capacity
+
+# Above the last of these, a step is long enough to hide the cost of launching its kernels one by one.
+_MIXED_BUCKETS = (16, 32, 64, 128, 192, 256, 384, 512, 768, 1024)
+_DECODE_BUCKETS = (1, 2, 4, 8, *range(16, 128, 16), *range(128, 512, 32), *range(512, 1025, 128))
+
+
+def buckets(capacity: Capacity, *, decoding: bool) -> list[int]:
+    """The row counts that get a graph. A step is decoding when each of its sequences has one row."""
+    sizes, limit = (_DECODE_BUCKETS, capacity.sequences) if decoding else (_MIXED_BUCKETS, capacity.tokens)
+    return sorted({min(size, limit) for size in sizes})
+
+
+class Graphs:
+    """Runs `forward` through a graph where it has one, and eagerly otherwise."""
+
+    def __init__(self, forward: Callable[[Tensor], Tensor], max_rows: int, device: torch.device) -> None:
+        self.replays = 0
+        self._forward = forward
+        self._token_ids = torch.zeros(max_rows, dtype=torch.int32, device=device)
+        self._buckets: dict[bool, list[int]] = {False: [], True: []}
+        self._graphs: dict[tuple[int, Hashable], tuple[Callable[[], None], Tensor]] = {}
+
+    def padded(self, tokens: int, *, decoding: bool) -> int:
+        """How many rows a step of this many tokens should have."""
+        sizes = self._buckets[decoding]
+        index = bisect_left(sizes, tokens)
+        return sizes[index] if index < len(sizes) else tokens
+
+    def forward(self, token_ids: Tensor, key: Hashable | None) -> Tensor:
+        """The graphs share their memory, so the result lasts only until the next call."""
+        rows = len(token_ids)
+        if (graph := self._graphs.get((rows, key))) is None:
+            return self._forward(token_ids)
+        replay, hidden = graph
+        self._token_ids[:rows].copy_(token_ids)
+        replay()
+        self.replays += 1
+        return hidden
+
+    def capture(self, rows: int, key: Hashable, *, decoding: bool) -> None:
+        """Capture the step that attention has begun. One like it must have run before, to compile."""
+        insort(self._buckets[decoding], rows)
+        if (rows, key) not in self._graphs:
+            self._graphs[rows, key] = self._record(self._token_ids[:rows])
+
+    @cached_property
+    def _stream(self) -> torch.cuda.Stream:
+        # Graphs can reuse each other's memory only if they are captured on one stream.
+        return torch.cuda.Stream()
+
+    @cached_property
+    def _pool(self) -> "torch.cuda._POOL_HANDLE":
+        return torch.cuda.graph_pool_handle()
+
+    def _record(self, token_ids: Tensor) -> tuple[Callable[[], None], Tensor]:
+        # Not `torch.cuda.graph`, which empties the allocator's caches for every capture.
+        graph = torch.cuda.CUDAGraph()
+        torch.cuda.synchronize()
+        collecting = gc.isenabled()
+        gc.disable()  # freeing an older graph or pinned buffer would void the capture
+        try:
+            with torch.cuda.stream(self._stream):
+                graph.capture_begin(pool=self._pool, capture_error_mode="thread_local")
+                try:
+                    hidden = self._forward(token_ids)
+                finally:
+                    graph.capture_end()
+        finally:
+            if collecting:
+                gc.enable()
+        torch.cuda.synchronize()
+        return graph.replay, hidden

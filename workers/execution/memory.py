@@ -1,0 +1,107 @@
+"""How many blocks the cache gets, and how long a sequence that leaves room for."""
+
+import logging
+import os
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+from samebits.kernels.attention.base import PagedAttention
+from samebits.kernels.errors import StartupError
+from samebits.workers.config import EngineConfig
+from samebits.workers.execution.runner import Runner
+from samebits.workers.execution.warmup import run_largest
+
+logger = logging.getLogger(__name__)
+
+GIB = 2**30
+# Even a tiny model gets no more than this: slots are int32, and the pool keeps lists of its blocks.
+_MAX_CACHE_TOKENS = 2**24
+# What the driver may still need for graphs and kernels.
+_GPU_HEADROOM = GIB
+# A CPU shares its memory with everything else, so by default the cache takes little.
+_CPU_CACHE_TOKENS = 16384
+_CPU_CACHE_BYTES = 2 * GIB
+
+
+def cache_blocks(config: EngineConfig, runner: Runner) -> int:
+    """On a GPU this runs the largest steps, to see what they leave."""
+    attention = runner.attention
+    on_gpu = runner.device.type == "cuda"
+    room = _gpu_room(config, runner) if on_gpu else available_host_memory()
+    fitting = max(room, 0) // attention.block_bytes
+    if (wanted := config.num_gpu_blocks_override) is not None:
+        if wanted > fitting:
+            raise StartupError(
+                f"--num-gpu-blocks-override {wanted} needs {wanted * attention.block_bytes / GIB:.2f} GiB, "
+                f"but there is memory for only {fitting} blocks. Lower it or leave it out."
+            )
+        return wanted
+    if on_gpu:
+        return min(fitting, _MAX_CACHE_TOKENS // attention.capacity.block_size)
+    capacity = attention.capacity
+    sequence = -(-capacity.length // capacity.block_size)
+    modest = min(
+        max(sequence, _CPU_CACHE_TOKENS // capacity.block_size),
+        _CPU_CACHE_BYTES // attention.block_bytes,
+        fitting // 2,
+    )
+    return modest if config.max_model_len is None else min(max(modest, sequence), fitting)
+
+
+def fit_length(config: EngineConfig, attention: PagedAttention, blocks: int) -> int:
+    """The longest sequence to accept. The cache must hold one, and a length that the user set is kept."""
+    length, slots = attention.capacity.length, blocks * attention.capacity.block_size
+    if slots >= length:
+        return length
+    if config.num_gpu_blocks_override is not None:
+        remedy = "raise --num-gpu-blocks-override"
+    elif attention.device.type == "cuda":
+        remedy = "raise --gpu-memory-utilization, lower --max-num-batched-tokens or free the GPU's memory"
+    elif config.max_model_len is None and blocks:
+        remedy = "set --max-model-len"
+    else:
+        remedy = "free some memory"
+    if blocks == 0:
+        raise StartupError(f"The weights leave no memory for the cache. Use a smaller model, or {remedy}.")
+    if config.max_model_len is not None:
+        raise StartupError(
+            f"The cache holds {slots} tokens, too few for one sequence of --max-model-len {length}. "
+            f"Lower that to {slots}, or {remedy}."
+        )
+    logger.warning(
+        "Sequences are limited to the cache's %d tokens, not the model's %d. For more, %s.",
+        slots,
+        length,
+        remedy,
+    )
+    return slots
+
+
+def available_host_memory() -> int:
+    """In bytes, within a container's limit."""
+    available = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    with suppress(OSError, KeyError):
+        available = _read_counters("/proc/meminfo")["MemAvailable:"] * 1024
+    with suppress(OSError, KeyError, ValueError):  # no control group, or its limit is "max"
+        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
+        available = min(available, limit - _read_counters("/sys/fs/cgroup/memory.stat")["anon"])
+    return available
+
+
+def _read_counters(path: str) -> dict[str, int]:
+    return {name: int(value) for name, value, *_ in map(str.split, Path(path).read_text().splitlines())}
+
+
+def _gpu_room(config: EngineConfig, runner: Runner) -> int:
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    run_largest(runner)
+    peak = torch.cuda.max_memory_reserved()
+    torch.cuda.empty_cache()
+    held = torch.cuda.memory_reserved()
+    free, total = torch.cuda.mem_get_info()
+    # The graphs keep a pool of their own, for steps that are no larger.
+    steps = (peak - held) * (1 if config.enforce_eager else 2)
+    return min(int(total * config.gpu_memory_utilization) - held, free - _GPU_HEADROOM) - steps

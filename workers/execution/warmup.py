@@ -1,0 +1,78 @@
+"""Made-up steps that compile every kernel, find the memory peak and capture the graphs before a request does.
+
+They all write to block 0 and bypass the scheduler, so nothing of theirs enters the prefix cache.
+"""
+
+from dataclasses import replace
+
+from samebits.kernels.attention.base import Capacity
+from samebits.workers.execution.graphs import buckets
+from samebits.workers.execution.runner import Runner
+from samebits.workers.execution.sampling import SCORED_ROWS
+from samebits.workers.messages import Request, Sampling
+from samebits.workers.scheduling.batch import Batch
+from samebits.workers.scheduling.sequence import Sequence
+from samebits.workers.validation import MAX_LOGPROBS
+
+_GREEDY = Sampling(max_tokens=1)
+_RANDOM = replace(_GREEDY, temperature=1.0)
+_EVERYTHING = replace(_GREEDY, temperature=0.5, top_k=2, top_p=0.5, min_p=0.1, logprobs=1, prompt_logprobs=1)
+
+
+def run_samplers(runner: Runner, vocab_size: int) -> None:
+    """A few tiny steps that take each path through the sampler."""
+    capacity = runner.attention.capacity
+    # Triton compiles apart for 1, for multiples of 16 and for other integers.
+    counts = [min(count, vocab_size) for count in (0, 1, MAX_LOGPROBS)]
+    for sampling in (_GREEDY, _RANDOM, *(replace(_EVERYTHING, logprobs=count) for count in counts)):
+        runner.launch(_decode(capacity, 1, sampling)).wait()
+    runner.launch(_prefill(capacity, min(2, capacity.tokens), _EVERYTHING)).wait()
+
+
+def run_largest(runner: Runner) -> None:
+    """The steps that need the most memory: the most sequences, the longest chunks, the longest context."""
+    capacity = runner.attention.capacity
+    runner.launch(_batch(capacity, capacity.tokens, capacity.sequences, _EVERYTHING)).wait()
+    runner.launch(_prefill(capacity, capacity.tokens)).wait()
+    for tokens in (1, min(2, capacity.tokens, capacity.length)):
+        runner.launch(_batch(capacity, tokens, 1, _GREEDY, start=capacity.length - tokens)).wait()
+
+
+def run_sizes(runner: Runner, *, capture: bool) -> None:
+    """A step of each size that a kernel may choose its tiles by, and then the graphs."""
+    capacity = runner.attention.capacity
+    mixed = buckets(capacity, decoding=False)
+    batches = [_decode(capacity, rows, _EVERYTHING) for rows in buckets(capacity, decoding=True)]
+    batches += [_prefill(capacity, rows, _EVERYTHING if rows <= SCORED_ROWS else _GREEDY) for rows in mixed]
+    # Largest first, so that the smaller graphs fit in the memory that it took.
+    batches.sort(key=lambda batch: -len(batch.token_ids))
+    rows = capacity.tokens
+    while rows > mixed[-1]:
+        runner.launch(_prefill(capacity, rows - 1)).wait()
+        rows //= 2
+    for batch in batches:
+        runner.launch(batch).wait()
+    if capture:
+        for batch in batches:
+            runner.capture(batch)
+
+
+def _decode(capacity: Capacity, sequences: int, sampling: Sampling) -> Batch:
+    return _batch(capacity, sequences, sequences, sampling, start=min(1, capacity.length - 1))
+
+
+def _prefill(capacity: Capacity, tokens: int, sampling: Sampling = _GREEDY) -> Batch:
+    return _batch(capacity, tokens, -(-tokens // capacity.length), sampling)
+
+
+def _batch(capacity: Capacity, tokens: int, sequences: int, sampling: Sampling, start: int = 0) -> Batch:
+    """`tokens` rows, shared evenly. Rows after a `start` count as generated, the others as prompt."""
+    batch = Batch(capacity.block_size)
+    for index in range(sequences):
+        end = start + (tokens + index) // sequences
+        sequence = Sequence(Request(index, [0] * (start or end), sampling))
+        sequence.tokens = [0] * end
+        sequence.computed = start
+        sequence.blocks.extend([0] * -(-end // capacity.block_size))
+        batch.add_known(sequence, tokens)
+    return batch

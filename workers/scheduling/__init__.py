@@ -1,0 +1,1 @@
+"""Which tokens each step computes, and which cache blocks hold them. No tensors."""

@@ -1,0 +1,171 @@
+"""Continuous batching, first come first served.
+
+A batch may be scheduled while the one before it is in flight, but that one must be recorded before the next
+is scheduled. Batches run in order, so a block can be handed on while a step in flight still writes to it.
+"""
+
+from collections import OrderedDict
+from typing import Literal
+
+from samebits.kernels.errors import RequestError
+from samebits.workers.messages import Request, TokenLogprobs, Update
+from samebits.workers.scheduling.batch import Batch, Outcome
+from samebits.workers.scheduling.blocks import BlockPool
+from samebits.workers.scheduling.sequence import Sequence
+
+# Which positions the prefix cache may hold.
+Caching = Literal["all", "prompts", "none"]
+
+# One text for every fault: which of several is seen first depends on how the prompt was chunked.
+FAULT = "The model computed a value that is not finite for this request. Check the checkpoint's weights."
+
+
+class Scheduler:
+    """The pool must hold the longest request, or that request would wait for ever."""
+
+    def __init__(
+        self, pool: BlockPool, *, block_size: int, max_sequences: int, max_tokens: int, caching: Caching
+    ) -> None:
+        self.pool = pool
+        self.block_size = block_size
+        self.max_sequences = max_sequences
+        self.max_tokens = max_tokens
+        self.caching = caching
+        # Oldest first. Only the last of `running` can be in the middle of its prompt.
+        self.running: dict[int, Sequence] = {}
+        self.waiting: OrderedDict[int, Sequence] = OrderedDict()
+        self.preemptions = 0
+        self.cache_hit_tokens = 0
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.running or self.waiting)
+
+    def add(self, request: Request) -> None:
+        if request.id in self.running or request.id in self.waiting:
+            raise RequestError(f"Request {request.id} is still open. Give each request its own id.", "id")
+        self.waiting[request.id] = Sequence(request)
+
+    def abort(self, request_id: int) -> None:
+        if sequence := self.running.get(request_id) or self.waiting.get(request_id):
+            self._finish(sequence)
+
+    def schedule(self) -> Batch:
+        batch = Batch(self.block_size)
+        preemptions = self.preemptions
+        for sequence in list(self.running.values()):
+            if sequence.computed == sequence.positions:
+                continue  # its last step is in flight
+            if sequence.computed == len(sequence.blocks) * self.block_size and not self._grow(sequence):
+                break
+            if sequence.computed == len(sequence.tokens):
+                batch.add_awaited(sequence)
+            else:
+                batch.add_known(sequence, self.max_tokens)
+        # A sequence that was just preempted must see its step in flight come back before it runs again.
+        if self.preemptions == preemptions:
+            self._admit(batch)
+        return batch
+
+    def record(self, batch: Batch, outcome: Outcome) -> list[Update]:
+        updates = [self._fail(batch.sequences[i]) for i in outcome.faulty if not batch.sequences[i].finished]
+        for scoring, scores in zip(batch.scoring, outcome.scores, strict=True):
+            batch.sequences[scoring.batch_index].prompt_logprobs += scores
+        for sequence, end, token, logprobs in zip(
+            batch.sequences, batch.ends, outcome.tokens, outcome.logprobs, strict=True
+        ):
+            if sequence.finished:
+                continue
+            if end // self.block_size > sequence.sealed:
+                self._seal(sequence, end)
+            if end == len(sequence.tokens):
+                updates.append(self._extend(sequence, token, logprobs))
+        return updates
+
+    def _grow(self, sequence: Sequence) -> bool:
+        """Give it one more block, at the cost of the youngest sequences. False if it was one of them."""
+        while sequence.blocks:
+            if blocks := self.pool.acquire([], 1):
+                sequence.blocks.extend(blocks)
+                return True
+            _, youngest = self.running.popitem()
+            self._release(youngest)
+            self.waiting[youngest.id] = youngest
+            self.waiting.move_to_end(youngest.id, last=False)
+            self.preemptions += 1
+        return False
+
+    def _admit(self, batch: Batch) -> None:
+        size = self.block_size
+        while (
+            self.waiting
+            and len(batch.sequences) < self.max_sequences
+            and len(batch.token_ids) < self.max_tokens
+        ):
+            sequence = next(iter(self.waiting.values()))
+            reusable = self._cacheable_blocks(sequence, sequence.skippable)
+            cached = self.pool.find(sequence.block_key(index, size) for index in range(reusable))
+            # Taking the whole prompt's blocks now keeps it from starting what it cannot finish.
+            blocks = self.pool.acquire(cached, -(-len(sequence.tokens) // size) - len(cached))
+            if blocks is None:
+                return
+            self.running[sequence.id] = self.waiting.pop(sequence.id)
+            sequence.blocks.extend(blocks)
+            sequence.sealed = len(cached)
+            sequence.computed = len(cached) * size
+            self.cache_hit_tokens += sequence.computed
+            if sequence.cached_tokens is None:
+                sequence.cached_tokens = sequence.computed
+            batch.add_known(sequence, self.max_tokens)
+
+    def _cacheable_blocks(self, sequence: Sequence, positions: int) -> int:
+        """How many blocks among its first `positions` may be read from the prefix cache or put in it."""
+        if self.caching == "none":
+            return 0
+        if self.caching == "prompts":
+            positions = min(positions, sequence.prompt_length)
+        return positions // self.block_size
+
+    def _seal(self, sequence: Sequence, end: int) -> None:
+        # A sequence that was preempted in the meantime has no blocks.
+        full = min(self._cacheable_blocks(sequence, end), len(sequence.blocks))
+        for index in range(sequence.sealed, full):
+            self.pool.seal(sequence.blocks[index], sequence.block_key(index, self.block_size))
+        sequence.sealed = end // self.block_size
+
+    def _extend(self, sequence: Sequence, token: int, logprobs: TokenLogprobs | None) -> Update:
+        sampling = sequence.sampling
+        answered = len(sequence.tokens) - sequence.prompt_length
+        if sampling.max_tokens == 0:
+            update = Update(sequence.id, [], None if logprobs is None else [], finish_reason="length")
+        elif token < 0:
+            return self._fail(sequence)
+        else:
+            sequence.tokens.append(token)
+            update = Update(sequence.id, [token], None if logprobs is None else [logprobs])
+            if token in sampling.stop_token_ids:
+                update.finish_reason = "stop"
+            elif answered + 1 == sampling.max_tokens:
+                update.finish_reason = "length"
+        if answered == 0:
+            update.cached_tokens = sequence.cached_tokens or 0
+            if sampling.prompt_logprobs is not None:
+                update.prompt_logprobs = sequence.prompt_logprobs
+        if update.finish_reason:
+            self._finish(sequence)
+        return update
+
+    def _fail(self, sequence: Sequence) -> Update:
+        self._finish(sequence)
+        return Update(sequence.id, finish_reason="error", error=FAULT)
+
+    def _finish(self, sequence: Sequence) -> None:
+        sequence.finished = True
+        del (self.running if sequence.blocks else self.waiting)[sequence.id]
+        self._release(sequence)
+        assert self.running or self.pool.free == self.pool.size, "a cache block has leaked"
+
+    def _release(self, sequence: Sequence) -> None:
+        self.pool.release(sequence.blocks)
+        del sequence.blocks[:]
+        sequence.computed = 0
