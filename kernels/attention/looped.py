@@ -22,8 +22,11 @@ class Context(NamedTuple):
 
 # `LatentAttention.mix` for one query a context: from (absorbed, turned, a layer's cache) to mixed latents.
 Decode = Callable[[Tensor, Tensor, Tensor], Tensor]
-# Prepares a call that every layer of a step then makes. Plans must not disturb one another.
-PlanDecode = Callable[[list[Context]], Decode]
+# From the contexts of each call of a step, the calls that every layer then makes.
+PlanDecode = Callable[[list[list[Context]]], list[Decode]]
+
+# Keeps a batched call within the fixed tables of FlashInfer's planner.
+_LARGEST_CALL = 4096
 
 
 def _generated(layout: StepLayout, block_size: int) -> dict[int, Context]:
@@ -38,14 +41,14 @@ def _generated(layout: StepLayout, block_size: int) -> dict[int, Context]:
 
 
 class LoopedLatentAttention(LatentAttention):
-    """`prefill` keeps the cache and attends for prompt positions. Without `loop`, the rest is one call."""
+    """`prefill` keeps the cache and attends for prompt positions. Without `loop`, the rest is batched."""
 
     def __init__(self, prefill: LatentAttention, plan: PlanDecode, *, loop: bool) -> None:
         super().__init__(prefill.kernels, prefill.shape, prefill.capacity, prefill.rotary)
         self.faults = prefill.faults
         self._prefill = prefill
         self._plan = plan
-        self._loop = loop
+        self._call_size = 1 if loop else _LARGEST_CALL
 
     def allocate(self, blocks: int) -> None:
         self.cache = torch.empty(0)  # or the old cache would outlive the making of the new one
@@ -57,10 +60,11 @@ class LoopedLatentAttention(LatentAttention):
         generated = _generated(layout, self.capacity.block_size)
         contexts = list(generated.values())
         self._has_prompt_rows = len(contexts) < layout.counts.sum()
-        self._generated_rows = torch.tensor(list(generated), dtype=torch.int64, device=self.device)
-        self._call_size = 1 if self._loop else max(1, len(contexts))
+        self._generated_rows = torch.tensor(list(generated), dtype=torch.int64).to(
+            self.device, non_blocking=True
+        )
         firsts = range(0, len(contexts), self._call_size)
-        self._calls = [self._plan(contexts[first : first + self._call_size]) for first in firsts]
+        self._calls = self._plan([contexts[first : first + self._call_size] for first in firsts])
         return None
 
     def store(self, layer: int, turning: Tensor, latents: Tensor, gain: Tensor, epsilon: float) -> Tensor:

@@ -127,10 +127,10 @@ class StockLatentAttention(_BySequence, LatentAttention):
         return mixed
 
 
-def plan_latent_decode(block_size: int, contexts: list[Context]) -> Decode:
+def plan_latent_decode(block_size: int, calls: list[list[Context]]) -> list[Decode]:
     """The stock MLA decode kernel. It pads every context to the longest, so its sums follow the batch."""
-    slots = [_slots(blocks, length, block_size) for blocks, length in contexts]
-    return partial(_decode_padded, pad_sequence(slots, batch_first=True, padding_value=-1))
+    slots = ([_slots(blocks, length, block_size) for blocks, length in contexts] for contexts in calls)
+    return [partial(_decode_padded, pad_sequence(some, batch_first=True, padding_value=-1)) for some in slots]
 
 
 def _decode_padded(slots: Tensor, absorbed: Tensor, turned: Tensor, cache: Tensor) -> Tensor:
