@@ -1,0 +1,192 @@
+"""The kernel set of a CPU. It checks and allocates tensors, and hands their addresses to compiled code."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, bfloat16, float32, int32, int64
+
+from samebits.kernels.arithmetic import DOT_GROUP, FP8_BLOCK, MAX_VOCABULARY
+from samebits.kernels.cpu import experts, layers, matmul, sampling
+from samebits.kernels.cpu.lanes import LANES
+from samebits.kernels.cpu.memory import address
+from samebits.kernels.interface import KernelSet, Logprobs, Matrix, Routing, Truncation
+
+
+class Groups(NamedTuple):
+    """Matrix m of a stack takes the items order[bounds[m] : bounds[m + 1]], each token * slots + slot."""
+
+    order: Tensor
+    bounds: Tensor
+    tokens: int
+    slots: int
+    matrices: int
+
+
+@functools.lru_cache(maxsize=64)
+def _group_by_slot(tokens: int, slots: int) -> Groups:
+    order = torch.arange(tokens * slots).view(tokens, slots).T.contiguous()
+    return Groups(order, torch.arange(slots + 1) * tokens, tokens, slots, slots)
+
+
+def _multiply(x: Tensor, weight: Matrix, groups: Groups, out: Tensor, scale: float = 1.0) -> Tensor:
+    """`x` is [tokens, slots, columns], or [tokens, columns] if a token's slots share their input."""
+    order, bounds, tokens, slots, matrices = groups
+    if weight.values.shape[0] != matrices:
+        raise ValueError(f"Expected a stack of {matrices} matrices, got {weight.values.shape[0]}.")
+    if x.ndim == 2:
+        source, slot_stride = address(x, bfloat16, tokens, weight.columns), 0
+    else:
+        source, slot_stride = address(x, bfloat16, tokens, slots, weight.columns), x.stride(1)
+    matmul.multiply(
+        (tokens + matmul.PANEL_COST) * slots * weight.rows * weight.columns,
+        *(source, slots, x.stride(0), slot_stride),
+        *(order.data_ptr(), bounds.data_ptr(), matrices),
+        weight.values.data_ptr(),
+        0 if weight.scales is None else weight.scales.data_ptr(),
+        address(weight.bias, bfloat16, weight.rows),
+        *(weight.rows, weight.columns, float(scale)),
+        *(out.data_ptr(), out.dtype == float32),
+    )
+    return out
+
+
+def _activate(x: Tensor) -> Tensor:
+    *leading, width = x.shape
+    if width % 2:
+        raise ValueError(f"A gated weight needs an even number of rows, not {width}.")
+    out = torch.empty(*leading, width // 2, dtype=bfloat16)
+    layers.activate(x.data_ptr(), x.numel() // width, width // 2, out.data_ptr())
+    return out
+
+
+def _logit_rows(logits: Tensor) -> tuple[int, int]:
+    """Their address and stride."""
+    rows, size = logits.shape
+    if not 0 < size <= MAX_VOCABULARY:
+        raise ValueError(f"A row needs from 1 to {MAX_VOCABULARY} logits, not {size}.")
+    return address(logits, float32, rows, size), logits.stride(0)
+
+
+class CpuKernels(KernelSet[Groups]):
+    """Matrix products use `torch.get_num_threads()` threads."""
+
+    invariant = True
+
+    def pack(self, values: Tensor, scales: Tensor | None = None, bias: Tensor | None = None) -> Matrix:
+        rows, columns = values.shape[-2:]
+        if values.dtype != (bfloat16 if scales is None else torch.float8_e4m3fn):
+            raise ValueError(f"A weight is bf16 without scales or FP8 with them, and this is {values.dtype}.")
+        panels = matmul.to_panels(values.reshape(-1, rows, columns), DOT_GROUP)
+        if scales is not None:
+            blocks = -(-columns // FP8_BLOCK)
+            scales = matmul.to_panels(scales.float().reshape(len(panels), rows, blocks), 1)
+        return Matrix(rows, columns, panels, scales, None if bias is None else bias.cpu().contiguous())
+
+    def embed(self, table: Matrix, ids: Tensor) -> Tensor:
+        return table.values[0, ids // LANES, : table.columns, ids % LANES]
+
+    def linear(self, x: Tensor, weight: Matrix, dtype: torch.dtype = bfloat16) -> Tensor:
+        if dtype not in (bfloat16, float32):
+            raise ValueError(f"A linear layer gives bf16 or fp32, not {dtype}.")
+        tokens = x.shape[0]
+        return _multiply(x, weight, _group_by_slot(tokens, 1), torch.empty(tokens, weight.rows, dtype=dtype))
+
+    def gated_linear(self, x: Tensor, weight: Matrix) -> Tensor:
+        return _activate(self.linear(x, weight))
+
+    def head_linear(self, x: Tensor, weight: Matrix, scale: float = 1.0) -> Tensor:
+        tokens, heads, _ = x.shape
+        out = torch.empty(tokens, heads, weight.rows, dtype=bfloat16)
+        return _multiply(x, weight, _group_by_slot(tokens, heads), out, scale)
+
+    def norm(self, x: Tensor, gain: Tensor, epsilon: float) -> Tensor:
+        rows, width = x.shape
+        out = torch.empty(rows, width, dtype=bfloat16)
+        source, gains = address(x, bfloat16, rows, width), address(gain, bfloat16, width)
+        layers.norm(source, x.stride(0), gains, float(epsilon), rows, width, out.data_ptr())
+        return out
+
+    def add_norm(
+        self, x: Tensor, residual: Tensor, gain: Tensor, epsilon: float, scale: float = 1.0
+    ) -> tuple[Tensor, Tensor]:
+        rows, width = x.shape
+        total = torch.empty(rows, width, dtype=bfloat16)
+        new, old = address(x, bfloat16, rows, width), address(residual, bfloat16, rows, width)
+        layers.add(new, x.stride(0), old, residual.stride(0), float(scale), rows, width, total.data_ptr())
+        return self.norm(total, gain, epsilon), total
+
+    def route(self, logits: Tensor, routing: Routing, bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        tokens, count = logits.shape
+        if not (0 < routing.top_k <= count and routing.top_groups > 0 and count % routing.groups == 0):
+            raise ValueError(f"{routing} does not fit {count} experts.")
+        ids = torch.empty(tokens, routing.top_k, dtype=int32)
+        weights = torch.empty(tokens, routing.top_k, dtype=float32)
+        experts.route(
+            *_logit_rows(logits),
+            *(address(bias, float32, count), tokens, count, routing.top_k),
+            *(routing.scoring == "softmax", bool(routing.normalize), float(routing.scale)),
+            *(routing.groups, routing.top_groups, routing.group_leaders),
+            *(ids.data_ptr(), weights.data_ptr()),
+        )
+        return ids, weights
+
+    def group(self, expert_ids: Tensor, experts: int) -> Groups:
+        tokens, slots = expert_ids.shape
+        ids, order = expert_ids.flatten().sort(stable=True)
+        bounds = torch.searchsorted(ids, torch.arange(experts + 1, dtype=ids.dtype))
+        return Groups(order, bounds, tokens, slots, experts)
+
+    def expert_gated_linear(self, x: Tensor, weight: Matrix, groups: Groups) -> Tensor:
+        return _activate(self.expert_linear(x, weight, groups))
+
+    def expert_linear(self, x: Tensor, weight: Matrix, groups: Groups) -> Tensor:
+        return _multiply(
+            x, weight, groups, torch.zeros(groups.tokens, groups.slots, weight.rows, dtype=bfloat16)
+        )
+
+    def combine(self, outputs: Tensor, weights: Tensor, shared: Tensor | None = None) -> Tensor:
+        tokens, slots, width = outputs.shape
+        outputs, weights = outputs.contiguous(), weights.contiguous()
+        shared = None if shared is None else shared.contiguous()
+        out = torch.empty(tokens, width, dtype=bfloat16)
+        experts.combine(
+            address(outputs, bfloat16, tokens, slots, width),
+            address(weights, float32, tokens, slots),
+            address(shared, bfloat16, tokens, width),
+            *(tokens, slots, width, out.data_ptr()),
+        )
+        return out
+
+    def truncate(self, logits: Tensor, truncation: Truncation) -> Tensor:
+        rows, size = logits.shape
+        temperature, top_k, top_p, min_p = (column.contiguous() for column in truncation)
+        out = torch.empty(rows, size, dtype=float32)
+        sampling.truncate(
+            *_logit_rows(logits),
+            *(address(temperature, float32, rows), address(top_k, int32, rows)),
+            *(address(top_p, float32, rows), address(min_p, float32, rows)),
+            *(rows, size, out.data_ptr()),
+        )
+        return out
+
+    def draw(self, logits: Tensor, noise: Tensor | None) -> Tensor:
+        rows, size = logits.shape
+        noise = None if noise is None else noise.contiguous()
+        tokens = torch.empty(rows, dtype=int32)
+        sampling.draw(*_logit_rows(logits), address(noise, int64, rows), rows, size, tokens.data_ptr())
+        return tokens
+
+    def logprobs(self, logits: Tensor, tokens: Tensor, count: int) -> Logprobs:
+        rows, size = logits.shape
+        if count > size:
+            raise ValueError(f"A row of {size} logits has no {count} best.")
+        tokens = tokens.contiguous()
+        chosen = torch.empty(rows, dtype=float32)
+        ids, top = torch.empty(rows, count, dtype=int32), torch.empty(rows, count, dtype=float32)
+        sampling.logprobs(
+            *_logit_rows(logits),
+            *(address(tokens, int32, rows), rows, size, count),
+            *(chosen.data_ptr(), ids.data_ptr(), top.data_ptr()),
+        )
+        return Logprobs(chosen, ids, top)

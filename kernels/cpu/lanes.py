@@ -1,0 +1,164 @@
+"""The dot product's fast path: the rule in fp32 and int32 vectors, one lane for each column of a panel.
+
+A *panel* is bf16 [depth, LANES]. An *operand* holds up to MAX_ROWS rows to multiply it by, as
+[depth / 16, rows, 2, 16] 32-bit words: 16 values in fp32, then their exponents, each twice in int16.
+
+While a group's E lies between _LOWEST and _HIGHEST, fp32 holds every product that matters exactly, scaling by
+2^(25 - E) is exact, and converting to int32 is the rule's cut. A lane that leaves this range becomes NaN and
+stays NaN, for `dot.py` to work out again.
+"""
+
+from typing import Any
+
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from samebits.kernels.arithmetic import DOT_BITS, DOT_GROUP
+from samebits.kernels.cpu.scalars import BF16_INFINITY, BF16_MAGNITUDE
+from samebits.kernels.cpu.vectors import F32, I16, I32, I64, Vector
+
+LANES = 32
+MAX_ROWS = 32
+GROUP_WORDS = 2 * DOT_GROUP
+
+_BIAS = 127
+_LOWEST, _HIGHEST = _BIAS - 100, _BIAS + 120
+# Exponents that keep a product out of the maximum, or force it out of range, whatever the other factor is.
+_OF_ZERO, _OF_NON_FINITE = -2000, 8000
+_SIGN = -(2**31)
+
+
+def _offset(builder: Any, pointer: Any, *factors: Any) -> Any:
+    offset = I64(1)
+    for factor in factors:
+        offset = builder.mul(offset, I64(factor) if isinstance(factor, int) else factor)
+    return builder.gep(pointer, [offset])
+
+
+def _widen(bf16: Vector) -> Vector:
+    return (bf16.convert("zext", I32) << 16).view(F32)
+
+
+def _exponents(magnitudes: Vector) -> Vector:
+    """With the bias."""
+    return (magnitudes >> 7).max(1).replace(magnitudes < 1, _OF_ZERO)
+
+
+class _PanelGroup:
+    """Sixteen rows of a panel, unpacked once for all the rows of an operand."""
+
+    def __init__(self, builder: Any, panel: Any, stride: Any) -> None:
+        self.builder = builder
+        rows = [
+            Vector.load(builder, _offset(builder, panel, k, stride), I16, LANES) for k in range(DOT_GROUP)
+        ]
+        self.exponents = []
+        largest = rows[0] & 0
+        for row in rows:
+            magnitudes = row & BF16_MAGNITUDE
+            largest = largest.max(magnitudes)
+            self.exponents.append(_exponents(magnitudes))
+        self.least_top = ((largest & 0) + _OF_ZERO).replace(largest > BF16_INFINITY - 1, _OF_NON_FINITE)
+        self.values = [_widen(row) for row in rows]
+
+    def _word(self, operand: Any, index: int, element: Any, lanes: int) -> Vector:
+        return Vector.load(self.builder, _offset(self.builder, operand, index), element, 1).repeat(lanes)
+
+    def _top_exponent(self, operand: Any) -> Vector:
+        """The largest of the products' exponents, with the bias."""
+        top = self.least_top
+        for k, exponents in enumerate(self.exponents):
+            top = top.max(exponents + self._word(operand, DOT_GROUP + k, I32, LANES // 2).view(I16))
+        return top.convert("sext", I32)
+
+    def add(self, operand: Any, sums: Vector) -> Vector:
+        """One step of the rule."""
+        of_products = self._top_exponent(operand)
+        magnitudes = sums.view(I32) & ~_SIGN
+        top = of_products.max(magnitudes >> 23)
+        any_term = (of_products > _OF_ZERO // 2) | (magnitudes > 0)
+        out_of_range = (top > _HIGHEST) | ((top < _LOWEST) & any_term)
+        unit = (top.max(_LOWEST) - DOT_BITS) << 23
+        scale = ((unit & 0) + (2 * _BIAS << 23) - unit).view(F32)
+
+        products = unit & 0
+        for k, values in enumerate(self.values):
+            products += (values * self._word(operand, k, F32, LANES) * scale).convert("fptosi", I32)
+        result = _cut_sum(products, (sums * scale).convert("fptosi", I32), unit)
+        # The select also drops what `fptosi` leaves undefined in such lanes.
+        return result.replace(out_of_range, float("nan"))
+
+
+def _cut_sum(a: Vector, b: Vector, unit: Vector) -> Vector:
+    """(a + b) * unit, cut toward zero to fp32. The sum may need 33 bits."""
+    wrapped = a + b
+    sign = ((a & b) | ((a | b) & wrapped)) & _SIGN
+    magnitude = wrapped.replace(sign < 0, (wrapped & 0) - wrapped)
+    # With the first bit that does not fit cleared, rounding to nearest rounds down.
+    magnitude &= (magnitude >> 24) ^ -1
+    return magnitude.convert("uitofp", F32) * (unit | sign).view(F32)
+
+
+@intrinsic
+def add_products(_: Any, operand: Any, rows: Any, groups: Any, panel: Any, stride: Any, sums: Any) -> Any:
+    """Carry the running `sums` [rows, LANES] through `groups` groups. The panel's rows are `stride` apart."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        operand, rows, groups, panel, stride, sums = arguments
+
+        def emit_loops(rows: Any) -> None:
+            with cgutils.for_range(builder, groups) as group:
+                unpacked = _PanelGroup(
+                    builder, _offset(builder, panel, group.index, DOT_GROUP, stride), stride
+                )
+                words = _offset(builder, operand, group.index, rows, GROUP_WORDS)
+                with cgutils.for_range(builder, rows) as row:
+                    place = _offset(builder, sums, row.index, LANES)
+                    before = Vector.load(builder, place, F32, LANES)
+                    unpacked.add(_offset(builder, words, row.index, GROUP_WORDS), before).store(place)
+
+        # A single row gets its own loop, in which the unpacked group need not go through memory.
+        with builder.if_else(builder.icmp_signed("==", rows, I64(1))) as (single, several):
+            with single:
+                emit_loops(I64(1))
+            with several:
+                emit_loops(rows)
+
+    return types.none(operand, types.int64, types.int64, panel, types.int64, sums), emit
+
+
+@intrinsic
+def unpack_group(_: Any, source: Any, words: Any) -> Any:
+    """Write 16 bf16 values as one group of an operand."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        source, words = arguments
+        values = Vector.load(builder, source, I16, DOT_GROUP)
+        magnitudes = values & BF16_MAGNITUDE
+        exponents = (_exponents(magnitudes) - _BIAS).replace(magnitudes > BF16_INFINITY - 1, _OF_NON_FINITE)
+        _widen(values).store(words)
+        twice = exponents.shuffle(exponents, [k // 2 for k in range(2 * DOT_GROUP)])
+        twice.store(_offset(builder, words, DOT_GROUP))
+
+    return types.none(source, words), emit
+
+
+@intrinsic
+def transpose_group(_: Any, source: Any, stride: Any, panel: Any) -> Any:
+    """Turn bf16 [LANES, 16], whose rows are `stride` apart, into 16 rows of a panel."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        source, stride, panel = arguments
+        rows = [
+            Vector.load(builder, _offset(builder, source, i, stride), I16, DOT_GROUP) for i in range(LANES)
+        ]
+        rows = [a.shuffle(b, list(range(LANES))) for a, b in zip(rows[::2], rows[1::2], strict=True)]
+        # Putting even elements before odd ones rotates the bits of each element's index by one.
+        for _ in range(DOT_GROUP.bit_length() - 1):
+            pairs = list(zip(rows[::2], rows[1::2], strict=True))
+            rows = [a.shuffle(b, list(range(odd, 2 * LANES, 2))) for odd in (0, 1) for a, b in pairs]
+        for k, row in enumerate(rows):
+            row.store(_offset(builder, panel, k, LANES))
+
+    return types.none(source, types.int64, panel), emit

@@ -1,0 +1,120 @@
+"""Every linear layer: rows that are sorted into groups, each group multiplied by one matrix of a stack."""
+
+import numpy as np
+import torch
+from numpy import float32
+from torch import Tensor
+
+from samebits.kernels.arithmetic import DOT_GROUP, FP8_BLOCK
+from samebits.kernels.cpu.dot import dot, set_row
+from samebits.kernels.cpu.jit import helper, parallel_kernel
+from samebits.kernels.cpu.lanes import GROUP_WORDS, LANES, MAX_ROWS
+from samebits.kernels.cpu.memory import Pointer, at, bf16s, floats, fp8s, int64s, release, zeros
+from samebits.kernels.cpu.scalars import from_bf16, from_fp8, round_up, to_bf16
+
+# Fetching and unpacking a panel takes about as long as multiplying it by this many rows.
+PANEL_COST = 2
+
+
+def to_panels(stack: Tensor, multiple: int) -> Tensor:
+    """From [matrices, rows, columns] to [matrices, panels, columns, LANES], padded with zeros."""
+    matrices, rows, columns = stack.shape
+    whole, depth = rows // LANES, round_up(columns, multiple)
+    panels = torch.zeros(matrices, round_up(rows, LANES) // LANES, depth, LANES, dtype=stack.dtype)
+    by_row = panels.transpose(2, 3)[..., :columns]
+    by_row[:, :whole] = stack[:, : whole * LANES].unflatten(1, (whole, LANES))
+    by_row[:, whole:, : rows % LANES] = stack[:, None, whole * LANES :]
+    return panels
+
+
+@helper
+def _dequantize(values: Pointer, scales: Pointer, columns: int, panel: Pointer) -> None:
+    for k in range(columns):
+        block_scales = at(scales, k // FP8_BLOCK * LANES)
+        for lane in range(LANES):
+            panel[k * LANES + lane] = to_bf16(from_fp8(values[k * LANES + lane]) * block_scales[lane])
+
+
+@helper
+def _cost(rows: int) -> int:
+    return rows + round_up(rows, MAX_ROWS) // MAX_ROWS * PANEL_COST
+
+
+@helper
+def _multiply(
+    thread: int,
+    threads: int,
+    x: int,
+    slots: int,
+    token_stride: int,
+    slot_stride: int,
+    order: int,
+    bounds: int,
+    matrices: int,
+    values: int,
+    scales: int,
+    bias: int,
+    outputs: int,
+    columns: int,
+    scale: float,
+    out: int,
+    out_is_fp32: bool,
+) -> None:
+    """Matrix m takes the items order[bounds[m] : bounds[m + 1]]. An item is token * slots + slot."""
+    depth = round_up(columns, DOT_GROUP)
+    groups, panels = depth // DOT_GROUP, round_up(outputs, LANES) // LANES
+    edges, cost, most_rows = int64s(bounds), 0, 0
+    for matrix in range(matrices):
+        cost += _cost(edges[matrix + 1] - edges[matrix]) * panels
+        most_rows = max(most_rows, min(edges[matrix + 1] - edges[matrix], MAX_ROWS))
+    padded_row = zeros(depth, np.uint16)
+    operand = zeros(groups * most_rows * GROUP_WORDS, float32)
+    dequantized = zeros(depth * LANES if scales else 0, np.uint16)
+    starts, sums = zeros(most_rows * LANES, float32), zeros(most_rows * LANES, float32)
+
+    # Laid end to end by cost, the panels of all blocks of rows are cut into one run for each thread.
+    run_start, run_end = cost * thread // threads, cost * (thread + 1) // threads
+    for matrix in range(matrices):
+        for first in range(edges[matrix], edges[matrix + 1], MAX_ROWS):
+            items, rows = at(int64s(order), first), min(MAX_ROWS, edges[matrix + 1] - first)
+            each = _cost(rows)
+            first_panel, end_panel = max(run_start // each, 0), min(run_end // each, panels)
+            run_start, run_end = run_start - each * panels, run_end - each * panels
+            if first_panel >= end_panel:
+                continue
+            for row in range(rows):
+                source = at(bf16s(x), items[row] // slots * token_stride + items[row] % slots * slot_stride)
+                for k in range(columns):
+                    padded_row[k] = source[k]
+                set_row(operand, rows, row, padded_row, groups)
+            for index in range(first_panel, end_panel):
+                place = (matrix * panels + index) * LANES
+                if scales:
+                    panel_scales = at(floats(scales), place * (round_up(columns, FP8_BLOCK) // FP8_BLOCK))
+                    _dequantize(at(fp8s(values), place * depth), panel_scales, columns, dequantized)
+                panel = dequantized if scales else at(bf16s(values), place * depth)
+                dot(operand, rows, groups, panel, LANES, starts, sums)
+                for row in range(rows):
+                    target = items[row] * outputs + index * LANES
+                    lanes = min(LANES, outputs - index * LANES)
+                    _finish(
+                        at(sums, row * LANES), lanes, scale, bias, index * LANES, out, target, out_is_fp32
+                    )
+    release((padded_row, operand, dequantized, starts, sums))
+
+
+@helper
+def _finish(
+    sums: Pointer, lanes: int, scale: float, bias: int, first: int, out: int, target: int, out_is_fp32: bool
+) -> None:
+    for lane in range(lanes):
+        value = sums[lane] * float32(scale)
+        if bias:
+            value += from_bf16(bf16s(bias)[first + lane])
+        if out_is_fp32:
+            floats(out)[target + lane] = value
+        else:
+            bf16s(out)[target + lane] = to_bf16(value)
+
+
+multiply = parallel_kernel(_multiply)
