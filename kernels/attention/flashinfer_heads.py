@@ -33,14 +33,13 @@ class FlashInferAttention(StockHeads):
         self, kernels: KernelSet[Any], shape: AttentionShape, capacity: Capacity, rotary: Tensor
     ) -> None:
         super().__init__(kernels, shape, capacity, rotary)
-        self._graph_rows = min(capacity.tokens, 2 * capacity.sequences)  # padding at most doubles a step
         processors = torch.cuda.get_device_properties(self.device).multi_processor_count
-        workspace_bytes = _workspace_bytes(shape, self._graph_rows, processors)
+        workspace_bytes = _workspace_bytes(shape, capacity.sequences, processors)
         self._workspace = torch.zeros(workspace_bytes, dtype=torch.uint8, device=self.device)
         self._positions = self._ints(capacity.tokens)
         self._slots = self._ints(capacity.tokens).long()
         most_blocks = capacity.sequences * -(-capacity.length // capacity.block_size)
-        self._graph_blocks = self._ints(most_blocks + self._graph_rows)
+        self._graph_blocks = self._ints(most_blocks + capacity.sequences)
         self._eager = Planned(BatchPrefillWithPagedKVCacheWrapper(self._workspace, backend=_KERNEL))
         self._graphed: dict[int, Planned] = {}
 
@@ -76,7 +75,7 @@ class FlashInferAttention(StockHeads):
         self.positions, self.slots = self._positions[:rows], self._slots[:rows]
         self.positions.copy_(self._send(padded(positions, 0)))
         self.slots.copy_(self._send(padded(slots, self._spare_block * block_size)))
-        graphed = len(positions) == len(layout.counts) and rows <= self._graph_rows
+        graphed = len(positions) == len(layout.counts) and rows <= self.capacity.sequences
         self._wrapper = self._graph_wrapper(rows) if graphed else self._eager
         self._wrapper.plan(
             qo_indptr=offsets(padded(layout.counts, 1)),
