@@ -1,0 +1,129 @@
+"""Weights in safetensors files, read by rows."""
+
+import logging
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from samebits.kernels.arithmetic import FP8_BLOCK
+from samebits.kernels.errors import StartupError
+from samebits.workers.checkpoints.files import CONFIG, check_readable, weight_files
+from samebits.workers.checkpoints.rows import Rows, count_blocks, empty_like
+from samebits.workers.checkpoints.spelling import Place, detect_spelling
+
+logger = logging.getLogger(__name__)
+
+_FLOATS = {"BF16": "bf16", "F16": "fp16", "F32": "fp32"}
+_FP8 = "F8_E4M3"
+_ADVICE = f"Check that {CONFIG} and the weights are of the same model, or download it again."
+
+
+class StoredWeights:
+    """The files are mapped, so only the rows that are asked for are read."""
+
+    def __init__(self, folder: Path, device: torch.device, *, experts: int, fp8: bool) -> None:
+        self._folder = folder
+        self._device = device
+        self._experts = experts
+        self._fp8 = fp8
+        self._tensors = _open_tensors(weight_files(folder))
+        self._spelling = detect_spelling(self._tensors)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._tensors
+
+    def check(self, needed: Iterable[tuple[Rows, torch.dtype]], is_spare: Callable[[str], bool]) -> None:
+        """From the headers alone, refuse a checkpoint that lacks a needed tensor or has an unknown one."""
+        used, rounded = set(), set()
+        for part, dtype in needed:
+            place = self._place(part)
+            stored = self._check_tensor(place, fp8=self._fp8 and len(part.shape) > 1)
+            used.add(place.name)
+            if stored == _FP8:
+                self._check_tensor(scales := _place_of_scales(place), fp8=False)
+                used.add(scales.name)
+            elif stored != "BF16" and dtype == torch.bfloat16:
+                rounded.add(_FLOATS[stored])
+        if surplus := sorted(name for name in self._tensors.keys() - used if not is_spare(name)):
+            others = f" (and {len(surplus) - 1} more)" if surplus[1:] else ""
+            raise StartupError(
+                f"{self._folder} has a tensor that its model does not use: {surplus[0]}{others}. {_ADVICE}"
+            )
+        if rounded:
+            logger.info("Casting %s weights to bf16.", " and ".join(sorted(rounded)))
+
+    def is_fp8(self, part: Rows) -> bool:
+        return bool(self._tensors[self._place(part).name].get_dtype() == _FP8)
+
+    def read(self, parts: Sequence[Rows], dtype: torch.dtype) -> Tensor:
+        def rows(place: Place, span: range) -> Tensor:
+            return self._slice(place, span.start, span[-1] + 1)[:: span.step]
+
+        return self._gather(parts, empty_like(parts, dtype, self._device), rows)
+
+    def read_scales(self, parts: Sequence[Rows]) -> Tensor:
+        def rows(place: Place, span: range) -> Tensor:
+            first, last = span.start // FP8_BLOCK, span[-1] // FP8_BLOCK
+            blocks = torch.arange(span.start, span.stop, span.step) // FP8_BLOCK
+            return self._slice(_place_of_scales(place), first, last + 1)[blocks - first]
+
+        scales = empty_like([part.scales for part in parts], torch.float32, self._device)
+        return self._gather(parts, scales, rows)
+
+    def _gather(self, parts: Sequence[Rows], out: Tensor, rows: Callable[[Place, range], Tensor]) -> Tensor:
+        for part, target in zip(parts, out.split([len(part.span) for part in parts]), strict=True):
+            place, span = self._place(part), part.span
+            values = rows(place, range(span.start + place.first_row, span.stop + place.first_row, span.step))
+            # Casting on the host gives every device the same bits.
+            target.copy_(values.to(out.dtype).reshape(target.shape), non_blocking=True)
+        return out
+
+    def _place(self, part: Rows) -> Place:
+        return self._spelling.place(part, self._experts)
+
+    def _slice(self, place: Place, start: int, stop: int) -> Tensor:
+        rows: Tensor = self._tensors[place.name][(*place.expert, slice(start, stop))]
+        return rows
+
+    def _check_tensor(self, place: Place, *, fp8: bool) -> str:
+        """Returns the type that it is stored in."""
+        if place.name not in self._tensors:
+            raise StartupError(f"{self._folder} lacks the tensor {place.name}. {_ADVICE}")
+        tensor = self._tensors[place.name]
+        dtype: str = tensor.get_dtype()
+        if dtype not in _FLOATS and not (fp8 and dtype == _FP8):
+            raise StartupError(
+                f"{place.name} in {self._folder} is stored as {dtype}. Use a checkpoint in bf16, fp16 or "
+                f"fp32, or one with {_FP8} matrices and a quantization_config in its {CONFIG}."
+            )
+        if tuple(tensor.get_shape()) != place.shape:
+            raise StartupError(
+                f"{place.name} in {self._folder} has the shape {tensor.get_shape()}, "
+                f"where {list(place.shape)} is expected. {_ADVICE}"
+            )
+        return dtype
+
+
+def _place_of_scales(place: Place) -> Place:
+    *stack, rows, columns = place.shape
+    return Place(f"{place.name}_scale_inv", (*stack, count_blocks(rows), count_blocks(columns)), place.expert)
+
+
+def _open_tensors(paths: list[Path]) -> dict[str, Any]:
+    """Lazy slices, by name."""
+    tensors: dict[str, Any] = {}
+    for path in paths:
+        check_readable(path)
+        try:
+            file = safe_open(path, framework="pt")
+        except SafetensorError as error:
+            raise StartupError(f"{path} is truncated or damaged ({error}). Download it again.") from None
+        names = file.keys()
+        if repeated := tensors.keys() & names:
+            raise StartupError(f"{path} repeats {min(repeated)} from another shard. Download it again.")
+        tensors.update((name, file.get_slice(name)) for name in names)
+    return tensors

@@ -1,0 +1,1 @@
+"""One decoder for every model family. Importing this does not import torch."""

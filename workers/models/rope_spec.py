@@ -1,0 +1,74 @@
+"""The rotary embedding that a configuration asks for, in the spelling of transformers 4 or 5."""
+
+from dataclasses import dataclass, fields
+
+from samebits.workers.models.settings import Settings
+
+
+@dataclass(frozen=True)
+class Llama3Scaling:
+    factor: float
+    original_max_position_embeddings: int
+    low_freq_factor: float
+    high_freq_factor: float
+
+
+@dataclass(frozen=True)
+class YarnScaling:
+    """0 stands for a setting that was not given."""
+
+    factor: float
+    original_max_position_embeddings: int
+    beta_fast: float
+    beta_slow: float
+    truncate: bool
+    attention_factor: float
+    mscale: float
+    mscale_all_dim: float
+
+
+@dataclass(frozen=True)
+class RopeSpec:
+    theta: float
+    scaling: Llama3Scaling | YarnScaling | None
+
+
+def read_rope(config: Settings, default_theta: float, max_positions: int) -> RopeSpec:
+    parameters = config.section("rope_parameters")
+    rope = config.section("rope_scaling") if config.values.get("rope_scaling") else parameters
+    holder = next((place for place in (rope, parameters) if place.has("rope_theta")), config)
+    theta = holder.number("rope_theta", default_theta)
+    if theta <= 1:
+        holder.invalid("rope_theta", "above 1")
+    for place in (config, parameters, rope):
+        place.choice("partial_rotary_factor", [1.0], 1.0)
+
+    scaling = _read_scaling(rope, max_positions)
+    # "finetuned" matters only to dynamic YaRN.
+    known = {"type", "rope_type", "rope_theta", "partial_rotary_factor", "finetuned"}
+    known.update(field.name for field in (fields(scaling) if scaling else ()))
+    for key in filter(rope.has, sorted(rope.values.keys() - known)):
+        rope.refuse(key)
+    return RopeSpec(theta, scaling)
+
+
+def _read_scaling(rope: Settings, max_positions: int) -> Llama3Scaling | YarnScaling | None:
+    kind = rope.choice(rope.spelling("rope_type", "type"), ["default", "llama3", "yarn"], "default")
+    if kind == "default":
+        return None
+    original = rope.integer("original_max_position_embeddings", max_positions)
+    if kind == "llama3":
+        low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
+        if high < low:
+            rope.invalid("high_freq_factor", "at least low_freq_factor")
+        return Llama3Scaling(rope.number("factor"), original, low, high)
+    return YarnScaling(
+        factor=rope.number("factor", max_positions / original),
+        original_max_position_embeddings=original,
+        beta_fast=rope.number("beta_fast", 32),
+        beta_slow=rope.number("beta_slow", 1),
+        truncate=rope.flag("truncate", True),
+        attention_factor=rope.number("attention_factor") if rope.has("attention_factor") else 0.0,
+        mscale=rope.number("mscale", 0, zero=True),
+        mscale_all_dim=rope.number("mscale_all_dim", 0, zero=True),
+    )
