@@ -83,7 +83,7 @@ _pool = threading.local()
 
 
 def _size_pool(threads: int) -> None:
-    """Where torch and numba both use OpenMP they share one pool, which is only kept if they agree on its size."""
+    """Where torch and numba both use OpenMP, they share one pool as long as they agree on its size."""
     if getattr(_pool, "threads", None) != threads:
         numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
         # Starting numba's pool overwrites the OpenMP setting that torch reads.

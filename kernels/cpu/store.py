@@ -68,7 +68,7 @@ def write_entries(
     cache: int,
     faults: int,
 ) -> None:
-    """Join [tokens, heads, left_size] to [tokens, heads, right_size], whose tokens are `right_stride` apart."""
+    """Join two [tokens, heads, size] into entries. The right one has its tokens `right_stride` apart."""
     for token in range(tokens):
         for head in range(heads):
             entry = at(bf16s(cache), (int32s(slots)[token] * heads + head) * (left_size + right_size))
