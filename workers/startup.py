@@ -43,6 +43,7 @@ def _start(config: EngineConfig, device: torch.device) -> tuple[Runner, Selectio
     for level, note in selection.notes:
         logger.log(level, "%s", note)
     capacity = _capacity(config, spec, device, selection.block_size)
+    memory.check_weights_fit(spec, device)
 
     dummy = config.load_format == "dummy"
     kernels = kernel_set(device, config.invariant)
@@ -64,7 +65,7 @@ def _start(config: EngineConfig, device: torch.device) -> tuple[Runner, Selectio
         blocks * attention.block_bytes / memory.GIB,
     )
 
-    warmup.run_samplers(runner, spec.vocab_size)
+    warmup.run_samplers(runner)
     if device.type == "cuda":
         warmup.run_sizes(runner, capture=not config.enforce_eager)
         # A full collection would walk all of torch's objects, and stall the GPU for dozens of steps.

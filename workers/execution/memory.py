@@ -1,4 +1,4 @@
-"""How many blocks the cache gets, and how long a sequence that leaves room for."""
+"""Whether the weights fit, how many blocks the cache gets, and how long a sequence those hold."""
 
 import logging
 import os
@@ -12,6 +12,8 @@ from samebits.kernels.errors import StartupError
 from samebits.workers.config import EngineConfig
 from samebits.workers.execution.runner import Runner
 from samebits.workers.execution.warmup import run_largest
+from samebits.workers.models.spec import ModelSpec
+from samebits.workers.models.weights import describe_weights
 
 logger = logging.getLogger(__name__)
 
@@ -23,6 +25,22 @@ _GPU_HEADROOM = GIB
 # A CPU shares its memory with everything else, so by default the cache takes little.
 _CPU_CACHE_TOKENS = 16384
 _CPU_CACHE_BYTES = 2 * GIB
+
+
+def check_weights_fit(spec: ModelSpec, device: torch.device) -> None:
+    """Refuse before a long download, and before the system would kill the process for want of memory."""
+    parts = (part for weight in describe_weights(spec).values() for part in weight.parts)
+    needed = sum(len(part.span) * part.columns for part in parts) * (1 if spec.uses_fp8 else 2)
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        free, _ = torch.cuda.mem_get_info()
+    else:
+        free = available_host_memory()
+    if needed > free:
+        raise StartupError(
+            f"The weights need at least {needed / GIB:.1f} GiB, but {device} has {free / GIB:.1f} GiB free. "
+            "Free some memory, or use a smaller model."
+        )
 
 
 def cache_blocks(config: EngineConfig, runner: Runner) -> int:

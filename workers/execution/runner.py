@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -12,10 +11,8 @@ from samebits.kernels.attention.base import PagedAttention, StepLayout
 from samebits.workers.execution.graphs import Graphs
 from samebits.workers.execution.sampling import Draws, Scores
 from samebits.workers.execution.transfer import Arrays, Download, upload
+from samebits.workers.models.decoder import Model
 from samebits.workers.scheduling.batch import Batch, Outcome
-
-if TYPE_CHECKING:
-    from samebits.workers.models.load import Model
 
 
 @dataclass(frozen=True)
@@ -38,7 +35,7 @@ class Flight:
 
 
 class Runner:
-    def __init__(self, model: "Model", attention: PagedAttention) -> None:
+    def __init__(self, model: Model, attention: PagedAttention) -> None:
         self.model = model
         self.attention = attention
         self.device = attention.device

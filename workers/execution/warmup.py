@@ -12,19 +12,16 @@ from samebits.workers.execution.sampling import SCORED_ROWS
 from samebits.workers.messages import Request, Sampling
 from samebits.workers.scheduling.batch import Batch
 from samebits.workers.scheduling.sequence import Sequence
-from samebits.workers.validation import MAX_LOGPROBS
 
 _GREEDY = Sampling(max_tokens=1)
 _RANDOM = replace(_GREEDY, temperature=1.0)
 _EVERYTHING = replace(_GREEDY, temperature=0.5, top_k=2, top_p=0.5, min_p=0.1, logprobs=1, prompt_logprobs=1)
 
 
-def run_samplers(runner: Runner, vocab_size: int) -> None:
+def run_samplers(runner: Runner) -> None:
     """A few tiny steps that take each path through the sampler."""
     capacity = runner.attention.capacity
-    # Triton compiles apart for 1, for multiples of 16 and for other integers.
-    counts = [min(count, vocab_size) for count in (0, 1, MAX_LOGPROBS)]
-    for sampling in (_GREEDY, _RANDOM, *(replace(_EVERYTHING, logprobs=count) for count in counts)):
+    for sampling in (_GREEDY, _RANDOM):
         runner.launch(_decode(capacity, 1, sampling)).wait()
     runner.launch(_prefill(capacity, min(2, capacity.tokens), _EVERYTHING)).wait()
 
@@ -39,17 +36,13 @@ def run_largest(runner: Runner) -> None:
 
 
 def run_sizes(runner: Runner, *, capture: bool) -> None:
-    """A step of each size that a kernel may choose its tiles by, and then the graphs."""
+    """A step of each bucket, since kernels choose their tiles by size, and then the graphs."""
     capacity = runner.attention.capacity
     mixed = buckets(capacity, decoding=False)
     batches = [_decode(capacity, rows, _EVERYTHING) for rows in buckets(capacity, decoding=True)]
     batches += [_prefill(capacity, rows, _EVERYTHING if rows <= SCORED_ROWS else _GREEDY) for rows in mixed]
     # Largest first, so that the smaller graphs fit in the memory that it took.
     batches.sort(key=lambda batch: -len(batch.token_ids))
-    rows = capacity.tokens
-    while rows > mixed[-1]:
-        runner.launch(_prefill(capacity, rows - 1)).wait()
-        rows //= 2
     for batch in batches:
         runner.launch(batch).wait()
     if capture:
