@@ -1,16 +1,15 @@
-"""How the kernels are compiled, cached and spread over threads."""
+"""How the kernels are compiled and cached."""
 
 import contextlib
+import functools
 import hashlib
-import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
-import torch
 from llvmlite import binding
-from numba.extending import register_jitable
+from numba.extending import intrinsic, register_jitable
 
 from samebits.kernels import arithmetic
 
@@ -18,10 +17,6 @@ FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
 
 # Division by zero follows IEEE 754 instead of raising.
 _OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True}
-# Waking another thread costs about as much as this many products.
-_PRODUCTS_PER_THREAD = 100_000
-# numba's fallback thread pool aborts the process if two threads enter it.
-_pool_lock = threading.Lock()
 
 
 def _build_digest() -> str:
@@ -35,57 +30,44 @@ def _build_digest() -> str:
 _BUILD = _build_digest()
 
 
-def _compile_lazily(function: Callable[..., Any], name: str, **options: bool) -> Any:
+def _name_for_cache(function: Callable[..., Any], name: str) -> Callable[..., Any]:
     # numba names cache files after the function, and watches only that function's own file. With every
     # source in the name, no edit can leave a stale kernel in use.
     function.__qualname__ = f"{name}_{_BUILD}"
-    dispatcher = numba.njit(nogil=True, **_OPTIONS, **options)(function)
-    with contextlib.suppress(RuntimeError):  # no folder is writable
-        dispatcher.enable_caching()
-    return dispatcher
+    return function
 
 
 def helper(function: FunctionT) -> FunctionT:
-    """A function that only compiled code calls."""
+    """A function that compiled code calls."""
     return cast(FunctionT, register_jitable(**_OPTIONS)(function))
 
 
 def kernel(function: FunctionT) -> FunctionT:
     """A function that Python calls, always with the same types: ints, which may be addresses, and floats."""
-    return cast(FunctionT, _compile_lazily(function, function.__name__))
+    dispatcher = numba.njit(nogil=True, **_OPTIONS)(_name_for_cache(function, function.__name__))
+    with contextlib.suppress(RuntimeError):  # no folder is writable
+        dispatcher.enable_caching()
+    return cast(FunctionT, dispatcher)
 
 
-def parallel_kernel(share: Callable[..., None]) -> Callable[..., None]:
-    """Turn the helper `share(thread, threads, *arguments)` into `launch(products, *arguments)`.
-
-    `products` estimates the work. It decides how many of torch's threads to use, and nothing else.
-    """
-
-    def spread(threads: int, arguments: tuple[Any, ...]) -> None:
-        if threads == 1:
-            share(0, 1, *arguments)
-        else:
-            for thread in numba.prange(threads):
-                share(numba.int64(thread), threads, *arguments)
-
-    compiled = _compile_lazily(spread, share.__name__, parallel=True)
-
-    def launch(products: int, *arguments: float) -> None:
-        threads = torch.get_num_threads()
-        with _pool_lock:
-            _size_pool(threads)
-            compiled(min(threads, products // _PRODUCTS_PER_THREAD + 1), arguments)
-
-    return launch
+def compile_callback(function: Callable[..., None], name: str, signature: Any) -> Any:
+    """Compile now, to a C function at the result's `address`."""
+    compile_with = functools.partial(numba.cfunc, signature, error_model="numpy")
+    try:
+        return compile_with(cache=True)(_name_for_cache(function, name))
+    except RuntimeError:  # no folder is writable
+        return compile_with(cache=False)(function)
 
 
-_pool = threading.local()
+def instruction(signature: Any, emit: Callable[..., Any]) -> Any:
+    """A function for compiled code, whose LLVM IR is written by `emit(builder, *arguments)`."""
 
+    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        return emit(builder, *arguments)
 
-def _size_pool(threads: int) -> None:
-    """Where torch and numba both use OpenMP, they share one pool as long as they agree on its size."""
-    if getattr(_pool, "threads", None) != threads:
-        numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
-        # Starting numba's pool overwrites the OpenMP setting that torch reads.
-        torch.set_num_threads(threads)
-        _pool.threads = threads
+    typers = (
+        lambda _, a: (signature, generate),
+        lambda _, a, b: (signature, generate),
+        lambda _, a, b, c: (signature, generate),
+    )
+    return intrinsic(typers[len(signature.args) - 1])

@@ -1,6 +1,7 @@
 """The kernel set of a CPU. It checks and allocates tensors, and hands their addresses to compiled code."""
 
 import functools
+import struct
 from typing import NamedTuple
 
 import torch
@@ -45,7 +46,7 @@ def _multiply(x: Tensor, weight: Matrix, groups: Groups, out: Tensor, scale: flo
         weight.values.data_ptr(),
         0 if weight.scales is None else weight.scales.data_ptr(),
         address(weight.bias, bfloat16, weight.rows),
-        *(weight.rows, weight.columns, float(scale)),
+        *(weight.rows, weight.columns, *struct.unpack("i", struct.pack("f", scale))),
         *(out.data_ptr(), out.dtype == float32),
     )
     return out

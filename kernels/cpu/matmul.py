@@ -7,10 +7,11 @@ from torch import Tensor
 
 from samebits.kernels.arithmetic import DOT_GROUP, FP8_BLOCK
 from samebits.kernels.cpu.dot import dot, set_row
-from samebits.kernels.cpu.jit import helper, parallel_kernel
+from samebits.kernels.cpu.jit import helper
 from samebits.kernels.cpu.lanes import GROUP_WORDS, LANES, MAX_ROWS
 from samebits.kernels.cpu.memory import Pointer, at, bf16s, floats, fp8s, int64s, release, zeros
-from samebits.kernels.cpu.scalars import from_bf16, from_fp8, round_up, to_bf16
+from samebits.kernels.cpu.pool import ParallelKernel
+from samebits.kernels.cpu.scalars import from_bf16, from_bits, from_fp8, round_up, to_bf16
 
 # Fetching and unpacking a panel takes about as long as multiplying it by this many rows.
 PANEL_COST = 2
@@ -42,8 +43,8 @@ def _cost(rows: int) -> int:
 
 @helper
 def _multiply(
-    thread: int,
-    threads: int,
+    piece: int,
+    pieces: int,
     x: int,
     slots: int,
     token_stride: int,
@@ -56,11 +57,14 @@ def _multiply(
     bias: int,
     outputs: int,
     columns: int,
-    scale: float,
+    scale: int,
     out: int,
-    out_is_fp32: bool,
+    out_is_fp32: int,
 ) -> None:
-    """Matrix m takes the items order[bounds[m] : bounds[m + 1]]. An item is token * slots + slot."""
+    """Matrix m takes the items order[bounds[m] : bounds[m + 1]]. An item is token * slots + slot.
+
+    `scale` is given as fp32 bits.
+    """
     depth = round_up(columns, DOT_GROUP)
     groups, panels = depth // DOT_GROUP, round_up(outputs, LANES) // LANES
     edges, cost, most_rows = int64s(bounds), 0, 0
@@ -72,8 +76,8 @@ def _multiply(
     dequantized = zeros(depth * LANES if scales else 0, np.uint16)
     starts, sums = zeros(most_rows * LANES, float32), zeros(most_rows * LANES, float32)
 
-    # Laid end to end by cost, the panels of all blocks of rows are cut into one run for each thread.
-    run_start, run_end = cost * thread // threads, cost * (thread + 1) // threads
+    # Laid end to end by cost, the panels of all blocks of rows are cut into one run for each piece.
+    run_start, run_end = cost * piece // pieces, cost * (piece + 1) // pieces
     for matrix in range(matrices):
         for first in range(edges[matrix], edges[matrix + 1], MAX_ROWS):
             items, rows = at(int64s(order), first), min(MAX_ROWS, edges[matrix + 1] - first)
@@ -105,10 +109,10 @@ def _multiply(
 
 @helper
 def _finish(
-    sums: Pointer, lanes: int, scale: float, bias: int, first: int, out: int, target: int, out_is_fp32: bool
+    sums: Pointer, lanes: int, scale: int, bias: int, first: int, out: int, target: int, out_is_fp32: int
 ) -> None:
     for lane in range(lanes):
-        value = sums[lane] * float32(scale)
+        value = sums[lane] * from_bits(scale)
         if bias:
             value += from_bf16(bf16s(bias)[first + lane])
         if out_is_fp32:
@@ -117,4 +121,4 @@ def _finish(
             bf16s(out)[target + lane] = to_bf16(value)
 
 
-multiply = parallel_kernel(_multiply)
+multiply = ParallelKernel(_multiply)

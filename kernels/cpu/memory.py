@@ -14,6 +14,8 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 from torch import Tensor
 
+from samebits.kernels.cpu.jit import instruction
+
 Pointer: TypeAlias = Any
 
 _CACHE_LINE = 64
@@ -34,14 +36,12 @@ def address(tensor: Tensor | None, dtype: torch.dtype, *shape: int) -> int:
 
 
 def _pointer_to(element: Any) -> Callable[[int], Pointer]:
-    def convert(_: Any, address: Any) -> Any:
-        def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-            return builder.inttoptr(arguments[0], context.get_value_type(signature.return_type))
-
-        return types.CPointer(element)(types.int64), emit
-
-    converter: Callable[[int], Pointer] = intrinsic(convert)
-    return converter
+    kind = ir.FloatType() if element == types.float32 else ir.IntType(element.bitwidth)
+    convert: Callable[[int], Pointer] = instruction(
+        types.CPointer(element)(types.int64),
+        lambda builder, start: builder.inttoptr(start, kind.as_pointer()),
+    )
+    return convert
 
 
 fp8s = _pointer_to(types.uint8)
@@ -59,6 +59,17 @@ def at(_: Any, pointer: Any, offset: Any) -> Any:
         return builder.gep(arguments[0], [arguments[1]])
 
     return pointer(pointer, types.int64), emit
+
+
+@intrinsic(prefer_literal=True)
+def load_tuple(_: Any, pointer: Any, count: Any) -> Any:
+    """The first `count` elements, for a constant `count`."""
+    result = types.UniTuple(pointer.dtype, count.literal_value)
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.load(builder.bitcast(arguments[0], context.get_value_type(result).as_pointer()))
+
+    return result(pointer, count), emit
 
 
 @intrinsic

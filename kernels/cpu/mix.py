@@ -11,9 +11,10 @@ from numpy import float32
 
 from samebits.kernels.arithmetic import DOT_GROUP, KEY_CHUNK, KEY_TILE, LOWEST_SCORE
 from samebits.kernels.cpu.dot import dot, set_row, transpose
-from samebits.kernels.cpu.jit import helper, parallel_kernel
+from samebits.kernels.cpu.jit import helper
 from samebits.kernels.cpu.lanes import GROUP_WORDS, LANES, MAX_ROWS
 from samebits.kernels.cpu.memory import Pointer, at, bf16s, int32s, release, zeros
+from samebits.kernels.cpu.pool import ParallelKernel
 from samebits.kernels.cpu.scalars import COARSE, INFINITY, ONE, ZERO, exp2, largest, round_up, to_bf16
 
 _TILE_GROUPS = KEY_TILE // DOT_GROUP
@@ -167,8 +168,8 @@ def _gather(
 
 @helper
 def _mix(
-    thread: int,
-    threads: int,
+    piece: int,
+    pieces: int,
     queries: int,
     heads: int,
     key_size: int,
@@ -203,7 +204,7 @@ def _mix(
             # A task is up to MAX_ROWS of the sequence's queries that share this head's keys.
             for first in range(0, count * sharing, MAX_ROWS):
                 task += 1
-                if task % threads != thread:
+                if task % pieces != piece:
                     continue
                 rows = min(MAX_ROWS, count * sharing - first)
                 for row in range(rows):
@@ -246,4 +247,4 @@ def _write_output(state: _State, row: int, size: int, out: Pointer) -> None:
             out[first + i] = to_bf16(sums[i] * factor)
 
 
-mix = parallel_kernel(_mix)
+mix = ParallelKernel(_mix)

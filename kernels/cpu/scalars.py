@@ -9,11 +9,10 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.extending import intrinsic
 from numpy import float32
 
 from samebits.kernels import arithmetic
-from samebits.kernels.cpu.jit import helper
+from samebits.kernels.cpu.jit import helper, instruction
 
 ZERO = float32(0)
 ONE = float32(1)
@@ -31,35 +30,23 @@ COARSE = tuple(float32(c) for c in reversed((1, *arithmetic.EXP2_COARSE)))
 FINE = tuple(float32(c) for c in reversed((1, *arithmetic.EXP2_FINE)))
 
 
-def _instruction(signature: Any, emit: Callable[..., Any]) -> Any:
-    """A function of scalars, for which `emit(builder, *arguments)` writes the LLVM IR."""
-
-    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
-        return emit(builder, *arguments)
-
-    return {
-        1: intrinsic(lambda _, a: (signature, generate)),
-        3: intrinsic(lambda _, a, b, c: (signature, generate)),
-    }[len(signature.args)]
-
-
 def _emit_multiply_shift(builder: Any, *arguments: Any) -> Any:
     a, b, shift = (builder.zext(argument, ir.IntType(128)) for argument in arguments)
     return builder.trunc(builder.lshr(builder.mul(a, b), shift), ir.IntType(64))
 
 
-bits: Callable[[float32], int] = _instruction(
+bits: Callable[[float32], int] = instruction(
     types.int32(types.float32), lambda builder, x: builder.bitcast(x, ir.IntType(32))
 )
 # Takes the low 32 bits.
-from_bits: Callable[[int], float32] = _instruction(
+from_bits: Callable[[int], float32] = instruction(
     types.float32(types.int32), lambda builder, x: builder.bitcast(x, ir.FloatType())
 )
-fma: Callable[[float32, float32, float32], float32] = _instruction(
+fma: Callable[[float32, float32, float32], float32] = instruction(
     types.float32(types.float32, types.float32, types.float32), lambda builder, *abc: builder.fma(*abc)
 )
 # (a * b) >> shift, with a 128-bit product.
-multiply_shift: Callable[[int, int, int], int] = _instruction(
+multiply_shift: Callable[[int, int, int], int] = instruction(
     types.int64(types.int64, types.int64, types.int64), _emit_multiply_shift
 )
 
