@@ -1,0 +1,35 @@
+# Every target builds .venv first, unless PYTHON names an interpreter that has what it needs.
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PYTHON ?= .venv/bin/python
+INSTALLED = $(if $(filter .venv/bin/python,$(PYTHON)),.venv/installed)
+
+.PHONY: install run lint test test-slow test-gpu
+
+install: .venv/installed
+
+# Without an NVIDIA GPU, torch is held at the release that the CPU tests run on.
+.venv/installed: pyproject.toml
+	test -x .venv/bin/python || python3 -m venv .venv
+	nvidia-smi -L >/dev/null 2>&1 || .venv/bin/python -m pip install torch==2.13.0
+	.venv/bin/python -m pip install --editable ".[dev]"
+	touch $@
+
+run: $(INSTALLED)
+	$(PYTHON) -m samebits serve $(MODEL) $(ARGS)
+
+lint: $(INSTALLED)
+	$(PYTHON) -m ruff check
+	$(PYTHON) -m ruff format --check
+	$(PYTHON) -m mypy
+	"$$($(PYTHON) -c 'import sysconfig; print(sysconfig.get_path("scripts"))')/lint-imports"
+
+test: lint
+	$(PYTHON) -m pytest -m "not slow" $(ARGS)
+
+test-slow: $(INSTALLED)
+	$(PYTHON) -m pytest -m slow $(ARGS)
+
+# Without a GPU every one of these would be skipped, and that must not look like a pass.
+test-gpu: $(INSTALLED)
+	$(PYTHON) -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "torch sees no GPU.")'
+	$(PYTHON) -m pytest -m gpu $(ARGS)
