@@ -126,7 +126,19 @@ def write_tensors(folder, tensors):
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
 
 
-def spread_scales(scales, shape):
+def dequantize(folder, only=None):
+    """Turn a checkpoint's FP8 matrices into bf16: all of them, or those of the modules in `only`."""
+    tensors = read_tensors(folder)
+    for name in [name for name, tensor in tensors.items() if tensor.dtype == FP8]:
+        if only is None or name.removesuffix(".weight").endswith(only):
+            scales = _spread_scales(tensors.pop(f"{name}_scale_inv"), tensors[name].shape)
+            tensors[name] = (tensors[name].float() * scales).bfloat16()
+    write_tensors(folder, tensors)
+    if only is None:
+        edit_config(folder, without=["quantization_config"])
+
+
+def _spread_scales(scales, shape):
     """From one scale for each 128 x 128 block to one for each element."""
     return scales.repeat_interleave(128, 0).repeat_interleave(128, 1)[: shape[0], : shape[1]]
 
@@ -180,4 +192,4 @@ def _quantize(name, weight):
     scales = (_noise(f"{name}_scale_inv", blocks).abs().clamp(max=1.5) * 2 + 1) * (
         weight.abs().max().item() / 440
     )
-    return (weight.float() / spread_scales(scales, weight.shape)).to(FP8), scales
+    return (weight.float() / _spread_scales(scales, weight.shape)).to(FP8), scales
