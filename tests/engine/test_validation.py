@@ -1,0 +1,79 @@
+import math
+import subprocess
+import sys
+
+import pytest
+
+from samebits.kernels.errors import RequestError, StartupError
+from samebits.workers.config import EngineConfig
+from samebits.workers.messages import EngineInfo, Sampling
+from samebits.workers.validation import check_request
+
+INFO = EngineInfo(
+    fingerprint=None,
+    device="cpu",
+    attention_backend="CPU_ATTN",
+    block_size=16,
+    cache_blocks=1,
+    max_model_len=16,
+    vocab_size=100,
+    eos_token_ids=(),
+    weight_bytes=0,
+)
+BAD_VALUES = {
+    "max_tokens": [-1, 1.5, 16, True],
+    "temperature": [-0.1, math.nan, math.inf, 1e39, "1"],
+    "top_p": [0, 1.1, math.nan],
+    "min_p": [-0.1, 1.1],
+    "top_k": [-2, 0.5, 2**63],
+    "seed": [2**63, -(2**63) - 1, None],
+    "choice": [-1],
+    "logprobs": [-1, 21, True],
+    "prompt_logprobs": [-1, 21],
+    "stop_token_ids": [(100,), (-1,)],
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [(name, v) for name, values in BAD_VALUES.items() for v in values]
+)
+def test_a_bad_parameter_is_named(name, value):
+    with pytest.raises(RequestError, match=name) as caught:
+        check_request([1], Sampling(**{"max_tokens": 1} | {name: value}), INFO)
+    assert caught.value.param == name
+
+
+@pytest.mark.parametrize("prompt", [[], [-1], [5, 100], [1.0], ["a"], [2**70], [1] * 16])
+def test_a_bad_prompt_is_named(prompt):
+    with pytest.raises(RequestError, match="prompt") as caught:
+        check_request(prompt, Sampling(max_tokens=1), INFO)
+    assert caught.value.param == "prompt"
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"device": "tpu"},
+        {"load_format": "gguf"},
+        {"block_size": 0},
+        {"max_model_len": -1},
+        {"max_num_seqs": None},
+        {"max_num_batched_tokens": 1.5},
+        {"num_gpu_blocks_override": 0},
+        {"gpu_memory_utilization": 90},
+        {"gpu_memory_utilization": math.nan},
+    ],
+)
+def test_a_bad_option_is_named_by_its_flag(option):
+    [name] = option
+    with pytest.raises(StartupError, match="--" + name.replace("_", "-")):
+        EngineConfig(model="a/b", **option)
+
+
+def test_validation_and_scheduling_need_no_torch():
+    modules = ", ".join(
+        f"samebits.workers.{name}" for name in ("config", "validation", "scheduling.scheduler")
+    )
+    subprocess.run(
+        [sys.executable, "-c", f"import sys, {modules}; assert 'torch' not in sys.modules"], check=True
+    )
