@@ -72,7 +72,7 @@ class _Probe:
         return (self._fp32(top, *shape).view(torch.int32) >> 16).short().view(torch.bfloat16)
 
     def _inputs(self, *shape: int) -> Tensor:
-        """Large products meet their negatives in `_weights`. What is left of the rest shows the sum's order."""
+        """With `_weights`, the large products cancel. What is left of the rest shows the sum's order."""
         large, small = self._bf16(14, *shape, _COLUMNS // 4), self._bf16(-1, *shape, _COLUMNS // 2)
         return torch.cat([large, small, large], dim=-1)
 
