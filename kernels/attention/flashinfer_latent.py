@@ -52,4 +52,5 @@ class FlashInferPlanner:
                 causal=False,  # a context ends at its query
                 sm_scale=LN_2,  # scores are already exponents of 2
             )
-        return wrapper.run(absorbed, turned, *cache.split([shape.latent_size, shape.head_size], dim=-1))
+        latents, keys = cache.split_with_sizes([shape.latent_size, shape.head_size], dim=-1)
+        return wrapper.run(absorbed, turned, latents, keys)

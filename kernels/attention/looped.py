@@ -77,7 +77,7 @@ class LoopedLatentAttention(LatentAttention):
             mixed = absorbed.new_zeros(absorbed.shape)
         if self._calls:
             rows, cache = self._generated_rows, self.cache[layer]
-            queries = (part[rows].contiguous().split(self._call_size) for part in (absorbed, turned))
+            queries = (torch.split(part[rows].contiguous(), self._call_size) for part in (absorbed, turned))
             calls = zip(self._calls, *queries, strict=True)
             mixed[rows] = torch.cat([decode(plain, turning, cache) for decode, plain, turning in calls])
         return mixed

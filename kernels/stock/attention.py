@@ -56,7 +56,7 @@ class _Storing(PagedAttention):
 
     def turn(self, x: Tensor) -> Tensor:
         """Rotate [rows, heads, head_size], into fp32."""
-        cos, sin = self.rotary.index_select(0, self.positions).split(1, dim=1)
+        cos, sin = self.rotary.index_select(0, self.positions).chunk(2, dim=1)
         low, high = x.chunk(2, dim=-1)
         return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
 
@@ -91,8 +91,8 @@ class StockHeads(_Storing, HeadAttention):
 
     def attend(self, layer: int, qkv: Tensor, norms: HeadNorms | None = None) -> Tensor:
         shape = self.shape
-        heads = qkv.unflatten(1, (-1, shape.head_size))
-        queries, keys, values = heads.split([shape.heads, shape.kv_heads, shape.kv_heads], dim=1)
+        heads = torch.unflatten(qkv, 1, (-1, shape.head_size))
+        queries, keys, values = heads.split_with_sizes([shape.heads, shape.kv_heads, shape.kv_heads], dim=1)
         if norms is not None:
             queries = _rms(queries, norms.query_gain, norms.epsilon)
             keys = _rms(keys, norms.key_gain, norms.epsilon)
@@ -114,7 +114,7 @@ class StockAttention(_BySequence, StockHeads):
 
 class StockLatentAttention(_BySequence, LatentAttention):
     def store(self, layer: int, turning: Tensor, latents: Tensor, gain: Tensor, epsilon: float) -> Tensor:
-        latent, key = latents.split([self.shape.latent_size, self.shape.head_size], dim=-1)
+        latent, key = latents.split_with_sizes([self.shape.latent_size, self.shape.head_size], dim=-1)
         self.write(layer, torch.cat([_rms(latent, gain, epsilon), self.turn(key[:, None])[:, 0]], dim=-1))
         return (self.turn(turning) * self.shape.query_scale).bfloat16()
 
@@ -137,7 +137,7 @@ def _decode_padded(slots: Tensor, absorbed: Tensor, turned: Tensor, cache: Tenso
     batch = max(1, _PADDED_KEYS // slots.shape[1])
     queries = torch.cat([absorbed, turned], dim=-1).float() * LN_2
     mixed = []
-    for some_slots, some_queries in zip(slots.split(batch), queries.split(batch), strict=True):
+    for some_slots, some_queries in zip(torch.split(slots, batch), torch.split(queries, batch), strict=True):
         keys = cache.flatten(0, 1)[some_slots].float()
         scores = (some_queries @ keys.mT).masked_fill(some_slots[:, None] < 0, -torch.inf)
         mixed.append(scores.softmax(-1) @ keys[..., : absorbed.shape[-1]])

@@ -74,7 +74,7 @@ class StockKernels(KernelSet[SortedSlots]):
         scores = logits.softmax(-1) if routing.scoring == "softmax" else logits.sigmoid()
         merits = scores if bias is None else scores + bias
         if routing.groups > 1:
-            grouped = merits.unflatten(-1, (routing.groups, -1))
+            grouped = torch.unflatten(merits, -1, (routing.groups, -1))
             group_merits = grouped.topk(routing.group_leaders).values.sum(-1)
             best = group_merits.topk(routing.top_groups).indices
             left_out = torch.ones_like(group_merits, dtype=torch.bool).scatter_(-1, best, False)
@@ -109,7 +109,7 @@ class StockKernels(KernelSet[SortedSlots]):
                     scales = None if weight.scales is None else weight.scales[expert]
                     matrix = Matrix(weight.rows, weight.columns, weight.values[expert], scales)
                     product[start:end] = self.linear(x[start:end], matrix)
-        return x.new_empty(product.shape).index_copy_(0, groups.order, product).unflatten(0, groups.shape)
+        return x.new_empty(product.shape).index_copy_(0, groups.order, product).view(*groups.shape, -1)
 
     def combine(self, outputs: Tensor, weights: Tensor, shared: Tensor | None = None) -> Tensor:
         total = (outputs * weights[..., None]).sum(1)

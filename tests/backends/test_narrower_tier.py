@@ -57,7 +57,7 @@ def config(request, tmp_path, monkeypatch):
 
 def prompts(config):
     # FlashInfer changes its split only once a batch holds over a thousand keys.
-    longest = 400 if config.device == "cuda" else 40
+    longest = 400 if config.device == "cuda" else 80
     rng = random.Random(0)
     return [rng.choices(range(512), k=rng.randint(5, longest)) for _ in range(32)]
 
