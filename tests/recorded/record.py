@@ -7,7 +7,7 @@ import argparse
 import json
 import platform
 import random
-from importlib import metadata
+from importlib import import_module
 from pathlib import Path
 
 import torch
@@ -68,7 +68,7 @@ def main(arguments=None):
         parser.error(f"there is no model {unknown[0]}. Choose from {', '.join(known)}.")
     if not torch.cuda.is_available():
         parser.error("recording needs a GPU: a CPU's answers would only be checked against themselves.")
-    versions = {package: metadata.version(package) for package in ("torch", "triton", "transformers")}
+    versions = {name: import_module(name).__version__ for name in ("torch", "triton", "transformers")}
     versions |= {"cuda": torch.version.cuda, "python": platform.python_version()}
     origin = {"device": torch.cuda.get_device_name(), "versions": versions}
     args.folder.mkdir(parents=True, exist_ok=True)

@@ -57,7 +57,7 @@ class Graphs:
     @cached_property
     def _stream(self) -> torch.cuda.Stream:
         # Graphs can reuse each other's memory only if they are captured on one stream.
-        return torch.cuda.Stream()
+        return torch.cuda.Stream()  # type: ignore[no-untyped-call]
 
     @cached_property
     def _pool(self) -> "torch.cuda._POOL_HANDLE":

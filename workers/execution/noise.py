@@ -14,4 +14,4 @@ def noise(seeds: ArrayLike, choices: ArrayLike, positions: ArrayLike) -> NDArray
         state = (state ^ (state >> 30)) * 0xBF58476D1CE4E5B9
         state = (state ^ (state >> 27)) * 0x94D049BB133111EB
         state ^= state >> 31
-    return (state >> 1).astype(np.int64)
+    return np.asarray(state >> 1, dtype=np.int64)

@@ -6,10 +6,12 @@ A kernel runs only if some row needs it, and the other rows then pass through it
 
 from collections.abc import Callable
 from itertools import accumulate
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from samebits.kernels.interface import GREEDY, KernelSet, Logprobs, Truncation
@@ -21,7 +23,7 @@ from samebits.workers.scheduling.batch import Batch
 MIN_TEMPERATURE = 1e-5  # below this, sampling is greedy
 SCORED_ROWS = 256  # how many rows of logits exist at once while prompts are scored
 
-_NEUTRAL = (1.0, 0, 1.0, 0.0)
+_NEUTRAL = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0}
 _INT32_MAX = 2**31 - 1
 _SCORE_NAMES = tuple(f"scored_{name}" for name in Logprobs._fields)
 
@@ -34,23 +36,27 @@ class Draws:
         self._counts = [sampling.logprobs for sampling in samplings]
         self._count = max((count for count in self._counts if count is not None), default=None)
         self.inputs: Arrays = {}
-        random = [sampling.temperature >= MIN_TEMPERATURE for sampling in samplings]
-        if not any(random):
+
+        def column(name: str, dtype: type[np.generic]) -> NDArray[Any]:
+            return np.fromiter(map(attrgetter(name), samplings), dtype, len(samplings))
+
+        temperature = column("temperature", np.float64)
+        greedy = temperature < MIN_TEMPERATURE
+        if greedy.all():
             return
-        bits = noise([s.seed for s in samplings], [s.choice for s in samplings], batch.ends)
-        self.inputs["noise"] = np.where(random, bits, GREEDY)
-        settings = [
-            (s.temperature, s.top_k, s.top_p, s.min_p) if is_random else _NEUTRAL
-            for s, is_random in zip(samplings, random, strict=True)
-        ]
-        if settings.count(_NEUTRAL) < len(settings):
-            temperature, top_k, top_p, min_p = zip(*settings, strict=True)
-            self.inputs |= {
-                "temperature": np.array(temperature, np.float32),
-                "top_k": np.minimum(np.array(top_k, np.int64), _INT32_MAX).astype(np.int32),
-                "top_p": np.array(top_p, np.float32),
-                "min_p": np.array(min_p, np.float32),
-            }
+        bits = noise(column("seed", np.int64), column("choice", np.int64), batch.ends)
+        bits[greedy] = GREEDY
+        self.inputs["noise"] = bits
+        settings: Arrays = {
+            "temperature": temperature.astype(np.float32),
+            "top_k": np.minimum(column("top_k", np.int64), _INT32_MAX).astype(np.int32),
+            "top_p": column("top_p", np.float32),
+            "min_p": column("min_p", np.float32),
+        }
+        for name, neutral in _NEUTRAL.items():
+            settings[name][greedy] = neutral
+        if any((settings[name] != neutral).any() for name, neutral in _NEUTRAL.items()):
+            self.inputs |= settings
 
     def launch(self, kernels: KernelSet[Any], logits: Tensor, inputs: Tensors) -> Tensors:
         truncated = logits
@@ -64,10 +70,12 @@ class Draws:
     def read(self, outputs: Arrays) -> list[TokenLogprobs | None]:
         if self._count is None:
             return [None] * len(self._counts)
-        rows = zip(self._counts, *(outputs[name].tolist() for name in Logprobs._fields), strict=True)
+        columns = [outputs[name].tolist() for name in Logprobs._fields]
+        if self._counts.count(self._count) == len(self._counts):
+            return list(map(TokenLogprobs, *columns))
         return [
             None if count is None else TokenLogprobs(chosen, ids[:count], top[:count])
-            for count, chosen, ids, top in rows
+            for count, chosen, ids, top in zip(self._counts, *columns, strict=True)
         ]
 
 
@@ -89,7 +97,7 @@ class Scores:
         if not self._scoring:
             return {}
         slices = zip(
-            inputs["scored_rows"].split(SCORED_ROWS), inputs["targets"].split(SCORED_ROWS), strict=True
+            *(torch.split(inputs[name], SCORED_ROWS) for name in ("scored_rows", "targets")), strict=True
         )
         parts = [kernels.logprobs(logits_at(rows), targets, max(self._counts)) for rows, targets in slices]
         return dict(zip(_SCORE_NAMES, map(torch.cat, zip(*parts, strict=True)), strict=True))

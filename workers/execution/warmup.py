@@ -19,11 +19,13 @@ _EVERYTHING = replace(_GREEDY, temperature=0.5, top_k=2, top_p=0.5, min_p=0.1, l
 
 
 def run_samplers(runner: Runner) -> None:
-    """A few tiny steps that take each path through the sampler."""
+    """A few tiny steps that take each path through the sampler, and feed its tokens back."""
     capacity = runner.attention.capacity
-    for sampling in (_GREEDY, _RANDOM):
-        runner.launch(_decode(capacity, 1, sampling)).wait()
     runner.launch(_prefill(capacity, min(2, capacity.tokens), _EVERYTHING)).wait()
+    for sampling in (_GREEDY, _RANDOM):
+        batch = _decode(capacity, 1, sampling)
+        batch.awaiting_rows, batch.awaited_indexes = [0], [0]
+        runner.launch(batch).wait()
 
 
 def run_largest(runner: Runner) -> None:
@@ -48,6 +50,10 @@ def run_sizes(runner: Runner, *, capture: bool) -> None:
     if capture:
         for batch in batches:
             runner.capture(batch)
+        # A graph's first replay is slow: it uploads the graph.
+        for batch in batches:
+            runner.launch(batch).wait()
+        runner.graphs.replays = 0
 
 
 def _decode(capacity: Capacity, sequences: int, sampling: Sampling) -> Batch:
