@@ -50,8 +50,12 @@ class _CpuPagedAttention(PagedAttention):
         out = self._new_rows(heads, size)
         store.turn_heads(
             *(source, *strides, self._tokens, heads, size),
-            *(address(gain, bfloat16, size), float(epsilon)),
-            *(self.rotary.data_ptr(), self._positions.data_ptr(), float(scale), out.data_ptr()),
+            gain=address(gain, bfloat16, size),
+            epsilon=float(epsilon),
+            rotary=self.rotary.data_ptr(),
+            positions=self._positions.data_ptr(),
+            scale=float(scale),
+            out=out.data_ptr(),
         )
         return out
 
@@ -101,14 +105,12 @@ class CpuAttention(_CpuPagedAttention, HeadAttention):
 class CpuLatentAttention(_CpuPagedAttention, LatentAttention):
     def store(self, layer: int, turning: Tensor, latents: Tensor, gain: Tensor, epsilon: float) -> Tensor:
         heads, size = self.shape.heads, self.shape.head_size
-        plain, raw_keys = latents.split([self.shape.latent_size, size], dim=-1)
+        plain, raw_keys = torch.split(latents, [self.shape.latent_size, size], dim=-1)
         source = address(raw_keys, bfloat16, self._rows, size)
         keys = self._turn(source, (raw_keys.stride(0), 0), 1, None, 0.0, 1.0)
         self._write(self.cache[layer], self.kernels.norm(plain, gain, epsilon), keys.data_ptr(), size)
-        source, strides = (
-            address(turning, bfloat16, self._rows, heads, size),
-            (turning.stride(0), turning.stride(1)),
-        )
+        source = address(turning, bfloat16, self._rows, heads, size)
+        strides = turning.stride(0), turning.stride(1)
         return self._turn(source, strides, heads, None, 0.0, self.shape.query_scale)
 
     def mix(self, layer: int, absorbed: Tensor, turned: Tensor) -> Tensor:

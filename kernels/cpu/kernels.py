@@ -1,7 +1,6 @@
 """The kernel set of a CPU. It checks and allocates tensors, and hands their addresses to compiled code."""
 
 import functools
-import struct
 from typing import NamedTuple
 
 import torch
@@ -30,6 +29,11 @@ def _group_by_slot(tokens: int, slots: int) -> Groups:
     return Groups(order, torch.arange(slots + 1) * tokens, tokens, slots, slots)
 
 
+@functools.lru_cache(maxsize=8)
+def _fp32_bits(value: float) -> int:
+    return int(torch.tensor(value, dtype=float32).view(int32))
+
+
 def _multiply(x: Tensor, weight: Matrix, groups: Groups, out: Tensor, scale: float = 1.0) -> Tensor:
     """`x` is [tokens, slots, columns], or [tokens, columns] if a token's slots share their input."""
     order, bounds, tokens, slots, matrices = groups
@@ -46,7 +50,7 @@ def _multiply(x: Tensor, weight: Matrix, groups: Groups, out: Tensor, scale: flo
         weight.values.data_ptr(),
         0 if weight.scales is None else weight.scales.data_ptr(),
         address(weight.bias, bfloat16, weight.rows),
-        *(weight.rows, weight.columns, *struct.unpack("i", struct.pack("f", scale))),
+        *(weight.rows, weight.columns, _fp32_bits(scale)),
         *(out.data_ptr(), out.dtype == float32),
     )
     return out
@@ -70,7 +74,7 @@ def _logit_rows(logits: Tensor) -> tuple[int, int]:
 
 
 class CpuKernels(KernelSet[Groups]):
-    """Matrix products use `torch.get_num_threads()` threads."""
+    """Matrix products and attention use up to `torch.get_num_threads()` threads."""
 
     invariant = True
 
@@ -126,7 +130,9 @@ class CpuKernels(KernelSet[Groups]):
         experts.route(
             *_logit_rows(logits),
             *(address(bias, float32, count), tokens, count, routing.top_k),
-            *(routing.scoring == "softmax", bool(routing.normalize), float(routing.scale)),
+            routing.scoring == "softmax",
+            bool(routing.normalize),
+            float(routing.scale),
             *(routing.groups, routing.top_groups, routing.group_leaders),
             *(ids.data_ptr(), weights.data_ptr()),
         )

@@ -27,6 +27,9 @@ _LOWEST, _HIGHEST = _BIAS - 100, _BIAS + 120
 # Exponents that keep a product out of the maximum, or force it out of range, whatever the other factor is.
 _OF_ZERO, _OF_NON_FINITE = -2000, 8000
 _SIGN = -(2**31)
+# Inside `add_products` even lanes come first, because bf16 pairs widen to that order without a shuffle.
+_EVEN_THEN_ODD = [*range(0, LANES, 2), *range(1, LANES, 2)]
+_INTERLEAVED = [_EVEN_THEN_ODD.index(lane) for lane in range(LANES)]
 
 
 def _offset(builder: Any, pointer: Any, *factors: Any) -> Any:
@@ -37,7 +40,9 @@ def _offset(builder: Any, pointer: Any, *factors: Any) -> Any:
 
 
 def _widen(bf16: Vector) -> Vector:
-    return (bf16.convert("zext", I32) << 16).view(F32)
+    """To fp32, even lanes first."""
+    pairs = bf16.view(I32)
+    return (pairs << 16).shuffle(pairs & -(2**16), list(range(LANES))).view(F32)
 
 
 def _exponents(magnitudes: Vector) -> Vector:
@@ -70,7 +75,7 @@ class _PanelGroup:
         top = self.least_top
         for k, exponents in enumerate(self.exponents):
             top = top.max(exponents + self._word(operand, DOT_GROUP + k, I32, LANES // 2).view(I16))
-        return top.convert("sext", I32)
+        return top.shuffle(top, _EVEN_THEN_ODD).convert("sext", I32)
 
     def add(self, operand: Any, sums: Vector) -> Vector:
         """One step of the rule."""
@@ -118,12 +123,20 @@ def add_products(_: Any, operand: Any, rows: Any, groups: Any, panel: Any, strid
                     before = Vector.load(builder, place, F32, LANES)
                     unpacked.add(_offset(builder, words, row.index, GROUP_WORDS), before).store(place)
 
+        def reorder_sums(lanes: list[int]) -> None:
+            with cgutils.for_range(builder, rows) as row:
+                place = _offset(builder, sums, row.index, LANES)
+                before = Vector.load(builder, place, F32, LANES)
+                before.shuffle(before, lanes).store(place)
+
+        reorder_sums(_EVEN_THEN_ODD)
         # A single row gets its own loop, in which the unpacked group need not go through memory.
         with builder.if_else(builder.icmp_signed("==", rows, I64(1))) as (single, several):
             with single:
                 emit_loops(I64(1))
             with several:
                 emit_loops(rows)
+        reorder_sums(_INTERLEAVED)
 
     return types.none(operand, types.int64, types.int64, panel, types.int64, sums), emit
 
@@ -137,7 +150,7 @@ def unpack_group(_: Any, source: Any, words: Any) -> Any:
         values = Vector.load(builder, source, I16, DOT_GROUP)
         magnitudes = values & BF16_MAGNITUDE
         exponents = (_exponents(magnitudes) - _BIAS).replace(magnitudes > BF16_INFINITY - 1, _OF_NON_FINITE)
-        _widen(values).store(words)
+        (values.convert("zext", I32) << 16).store(words)
         twice = exponents.shuffle(exponents, [k // 2 for k in range(2 * DOT_GROUP)])
         twice.store(_offset(builder, words, DOT_GROUP))
 

@@ -23,7 +23,7 @@ def to_panels(stack: Tensor, multiple: int) -> Tensor:
     whole, depth = rows // LANES, round_up(columns, multiple)
     panels = torch.zeros(matrices, round_up(rows, LANES) // LANES, depth, LANES, dtype=stack.dtype)
     by_row = panels.transpose(2, 3)[..., :columns]
-    by_row[:, :whole] = stack[:, : whole * LANES].unflatten(1, (whole, LANES))
+    by_row[:, :whole] = stack[:, : whole * LANES].reshape(matrices, whole, LANES, columns)
     by_row[:, whole:, : rows % LANES] = stack[:, None, whole * LANES :]
     return panels
 

@@ -28,6 +28,16 @@ class _Sizes(NamedTuple):
     tile_stride: int
 
 
+class _Pages(NamedTuple):
+    """One key head's entries for one sequence."""
+
+    entries: Pointer
+    entry_size: int
+    slot_stride: int
+    blocks: Pointer
+    block_size: int
+
+
 class _State(NamedTuple):
     """Of up to MAX_ROWS queries."""
 
@@ -144,26 +154,40 @@ def _merge(merged: _State, chunk: _State, rows: int, sizes: _Sizes) -> None:
 
 
 @helper
-def _gather(
-    entries: Pointer,
-    slot_stride: int,
-    entry_size: int,
-    blocks: Pointer,
-    block_size: int,
-    start: int,
-    keys: int,
-    tile: Pointer,
-    tile_stride: int,
-) -> None:
-    block, offset = divmod(start, block_size)
+def _gather(pages: _Pages, start: int, keys: int, tile: Pointer, tile_stride: int) -> None:
+    block, offset = divmod(start, pages.block_size)
     for j in range(keys):
-        source = at(entries, (blocks[block] * block_size + offset) * slot_stride)
+        source = at(pages.entries, (pages.blocks[block] * pages.block_size + offset) * pages.slot_stride)
         target = at(tile, j * tile_stride)
-        for i in range(entry_size):
+        for i in range(pages.entry_size):
             target[i] = source[i]
         offset += 1
-        if offset == block_size:
+        if offset == pages.block_size:
             block, offset = block + 1, 0
+
+
+@helper
+def _walk(pages: _Pages, scratch: _Scratch, merged: _State, chunk: _State, rows: int, sizes: _Sizes) -> None:
+    """Take the queries in `scratch` through all their keys. What is masked for a query changes nothing."""
+    length = scratch.positions[rows - 1] + 1
+    _reset(merged, rows, sizes)
+    for chunk_start in range(0, length, KEY_CHUNK):
+        _reset(chunk, rows, sizes)
+        for start in range(chunk_start, min(chunk_start + KEY_CHUNK, length), KEY_TILE):
+            keys = min(KEY_TILE, length - start)
+            _gather(pages, start, keys, scratch.tile, sizes.tile_stride)
+            _score(scratch, rows, start, keys, sizes)
+            _add_tile(chunk, scratch, rows, keys, sizes)
+        _merge(merged, chunk, rows, sizes)
+
+
+@helper
+def _write_output(state: _State, row: int, size: int, out: Pointer) -> None:
+    factor = ONE / state.total[row]
+    for first in range(0, size, LANES):
+        sums = at(state.sums, first * MAX_ROWS + row * LANES)
+        for i in range(min(LANES, size - first)):
+            out[first + i] = to_bf16(sums[i] * factor)
 
 
 @helper
@@ -201,6 +225,7 @@ def _mix(
         count = int32s(counts)[sequence]
         for kv_head in range(kv_heads):
             entries = at(bf16s(cache), kv_head * entry_size)
+            pages = _Pages(entries, entry_size, kv_heads * entry_size, table, block_size)
             # A task is up to MAX_ROWS of the sequence's queries that share this head's keys.
             for first in range(0, count * sharing, MAX_ROWS):
                 task += 1
@@ -214,21 +239,7 @@ def _mix(
                     for i in range(key_size):
                         scratch.query[i] = bf16s(queries)[places[row] * key_size + i]
                     set_row(scratch.queries, rows, row, scratch.query, sizes.key_groups)
-
-                length = scratch.positions[rows - 1] + 1
-                _reset(merged, rows, sizes)
-                for chunk_start in range(0, length, KEY_CHUNK):
-                    _reset(chunk, rows, sizes)
-                    for start in range(chunk_start, min(chunk_start + KEY_CHUNK, length), KEY_TILE):
-                        keys, stride = min(KEY_TILE, length - start), kv_heads * entry_size
-                        tile, tile_stride = scratch.tile, sizes.tile_stride
-                        _gather(
-                            entries, stride, entry_size, table, block_size, start, keys, tile, tile_stride
-                        )
-                        _score(scratch, rows, start, keys, sizes)
-                        _add_tile(chunk, scratch, rows, keys, sizes)
-                    _merge(merged, chunk, rows, sizes)
-
+                _walk(pages, scratch, merged, chunk, rows, sizes)
                 for row in range(rows):
                     _write_output(merged, row, value_size, at(bf16s(out), places[row] * value_size))
         first_token += count
@@ -236,15 +247,6 @@ def _mix(
     release(merged)
     release(chunk)
     release((places,))
-
-
-@helper
-def _write_output(state: _State, row: int, size: int, out: Pointer) -> None:
-    factor = ONE / state.total[row]
-    for first in range(0, size, LANES):
-        sums = at(state.sums, first * MAX_ROWS + row * LANES)
-        for i in range(min(LANES, size - first)):
-            out[first + i] = to_bf16(sums[i] * factor)
 
 
 mix = ParallelKernel(_mix)

@@ -57,7 +57,8 @@ def truncate(
     keys, weights, ones = zeros(size, np.int64), zeros(size, np.int64), zeros(size, np.int64)
     for row in range(rows):
         raw, scaled = at(floats(logits), row * stride), at(floats(out), row * size)
-        divisor, count, share = floats(temperature)[row], int32s(top_k)[row], floats(top_p)[row]
+        divisor, share = floats(temperature)[row], floats(top_p)[row]
+        count = np.int64(int32s(top_k)[row])
         least_weight = int(floats(min_p)[row] * _FULL_WEIGHT)
         for i in range(size):
             scaled[i] = raw[i] / divisor
@@ -67,7 +68,7 @@ def truncate(
         _weigh(scaled, size, top, weights)
         for i in range(size):
             keys[i], ones[i] = rank_key(scaled[i], i), 1
-        last_key = last_key_of_run(keys, ones, size, np.int64(count)) if 0 < count < size else 0
+        last_key = last_key_of_run(keys, ones, size, int(count)) if 0 < count < size else 0
         left = 0
         for i in range(size):
             if weights[i] < least_weight or keys[i] < last_key:
