@@ -151,7 +151,7 @@ class LatentAttention(PagedAttention):
     def attend(self, layer: int, queries: Tensor, latents: Tensor, weights: LatentWeights) -> Tensor:
         """From queries [rows, heads, unrotated size + head_size] and latents [rows, latent_size + head_size]
         to [rows, heads * value size]."""
-        plain, turning = queries.split([weights.key_up.columns, self.shape.head_size], dim=-1)
+        plain, turning = queries.split_with_sizes([weights.key_up.columns, self.shape.head_size], dim=-1)
         turned = self.store(layer, turning, latents, weights.gain, weights.epsilon)
         absorbed = self.kernels.head_linear(plain, weights.key_up, self.shape.query_scale)
         return self.kernels.head_linear(self.mix(layer, absorbed, turned), weights.value_up).flatten(1)

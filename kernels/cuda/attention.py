@@ -1,0 +1,178 @@
+"""The TRITON_ATTN and TRITON_MLA backends."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from samebits.kernels.arithmetic import KEY_TILE
+from samebits.kernels.attention.base import (
+    AttentionShape,
+    Capacity,
+    HeadAttention,
+    HeadNorms,
+    Ints,
+    LatentAttention,
+    PagedAttention,
+    StepLayout,
+)
+from samebits.kernels.cuda import cache_write, softmax_walk, work
+from samebits.kernels.cuda.launch import Constants, ceil_div, hardware, launch
+from samebits.kernels.cuda.tiles import AttentionTile, attention_tile
+from samebits.kernels.interface import KernelSet
+
+_PARTIAL_BYTES = 64 << 20
+_MAX_GRID_HEIGHT = 65535
+
+
+def _heads(count: int, size: int) -> Constants:
+    return Constants(cache_write.Heads(count, size))
+
+
+@dataclass(frozen=True)
+class _Phase:
+    """The jobs of the sequences that have one token in a step, or of those that have more."""
+
+    tile: AttentionTile
+    walk: softmax_walk.Walk
+    jobs: Tensor
+    job_count: Tensor
+
+
+class _TritonPaged(PagedAttention):
+    """Keeps a step's description at fixed addresses, where a replayed graph finds it."""
+
+    def __init__(
+        self, kernels: KernelSet[Any], shape: AttentionShape, capacity: Capacity, rotary: Tensor
+    ) -> None:
+        super().__init__(kernels, shape, capacity, rotary)
+        self._group = shape.heads // shape.kv_heads
+        decode_tile = attention_tile(shape, decode=True)
+        decode_walk = self._walk(decode_tile)
+        partial_size = shape.kv_heads * decode_walk.lanes * (decode_walk.padded_size + 2)
+        partials = _PARTIAL_BYTES // (partial_size * torch.float32.itemsize)
+        self._partials = torch.empty((partials, partial_size), device=self.device)
+        self._arrivals = self._integers(partials, shape.kv_heads)
+        self._jobs_at_once = ceil_div(hardware().processors * decode_tile.programs, shape.kv_heads)
+
+        self._job_counts = self._integers(2, 4)
+        self._decode = self._phase(decode_tile, capacity.sequences, partials, self._job_counts[0])
+        self._prefill = self._phase(
+            attention_tile(shape, decode=False), capacity.tokens, 0, self._job_counts[1]
+        )
+        self._places = self._integers(capacity.tokens, 2)
+        self._tables = self._integers(capacity.sequences * ceil_div(capacity.length, capacity.block_size))
+        self._prefilling = False
+
+    def _integers(self, *shape: int) -> Tensor:
+        return torch.zeros(shape, dtype=torch.int32, device=self.device)
+
+    def _walk(self, tile: AttentionTile) -> softmax_walk.Walk:
+        shape, block_size = self.shape, self.capacity.block_size
+        size, extra = (shape.latent_size, shape.head_size) if shape.uses_mla else (shape.head_size, 0)
+        by_tma = tile.tma and hardware().has_tma and block_size >= KEY_TILE
+        return softmax_walk.Walk(tile.lanes, self._group, shape.kv_heads, size, extra, block_size, by_tma)
+
+    def _phase(self, tile: AttentionTile, tokens: int, pieces: int, job_count: Tensor) -> _Phase:
+        most_jobs = tokens * self._group // tile.lanes + self.capacity.sequences + pieces
+        return _Phase(tile, self._walk(tile), self._integers(most_jobs, len(work.Field)), job_count)
+
+    def begin(self, layout: StepLayout, rows: int) -> Hashable:
+        places = np.zeros((rows, 2), np.int32)
+        places[:, 1] = -1
+        tokens = int(layout.counts.sum())
+        places[:tokens, 0], places[:tokens, 1] = layout.locate_tokens(self.capacity.block_size)
+
+        decoding = layout.counts == 1
+        self._prefilling = not decoding.all()
+        decode = work.whole_jobs(layout, decoding, self._group, self._decode.tile.lanes)
+        decode = work.split_long_jobs(decode, self._jobs_at_once, len(self._partials))
+        job_counts = np.zeros(self._job_counts.shape, np.int32)
+        job_counts[0, 0] = len(decode)
+        uploads = [(self._places, places), (self._tables, layout.blocks), (self._decode.jobs, decode)]
+        if self._prefilling:
+            prefill = work.whole_jobs(layout, ~decoding, self._group, self._prefill.tile.lanes)
+            job_counts[1, 0] = len(prefill)
+            uploads.append((self._prefill.jobs, prefill))
+        self._upload([*uploads, (self._job_counts, job_counts)])
+        self.faults.zero_()
+        return self._prefilling
+
+    def _upload(self, uploads: list[tuple[Tensor, Ints]]) -> None:
+        # torch keeps a pinned block out of use until the copies that read it are done.
+        sizes = [array.size for _, array in uploads]
+        staged = torch.empty(sum(sizes), dtype=torch.int32, pin_memory=self.device.type == "cuda")
+        np.concatenate([array.ravel() for _, array in uploads], out=staged.numpy())
+        for (target, _), source in zip(uploads, staged.split(sizes), strict=True):
+            target.view(-1)[: len(source)].copy_(source, non_blocking=True)
+
+    def _attend(self, layer: int, queries: Tensor, extra_queries: Tensor | None) -> Tensor:
+        out = torch.empty_like(queries)
+        rows = len(queries)
+        cache = self.cache[layer].flatten(0, -2)
+
+        def run(phase: _Phase, programs: int, partials: Tensor | None) -> None:
+            walk = phase.walk
+            parts = [
+                TensorDescriptor.from_tensor(cache, [KEY_TILE, width]) if walk.by_tma else cache
+                for width in (walk.padded_size, walk.extra)
+                if width
+            ]
+            launch(
+                softmax_walk.attend,
+                (walk.kv_heads, min(programs, _MAX_GRID_HEIGHT)),
+                *(queries, extra_queries, parts[0], parts[1] if walk.extra else None, self._tables),
+                *(phase.jobs, phase.job_count, partials, self._arrivals, out, Constants(walk)),
+                num_warps=phase.tile.warps,
+                num_stages=phase.tile.stages,
+            )
+
+        sequences = min(rows, self.capacity.sequences)
+        if self._prefilling:
+            jobs = ceil_div(rows * self._group, self._prefill.tile.lanes)
+            run(self._prefill, jobs + min(sequences, self._jobs_at_once), None)
+        jobs = sequences * ceil_div(self._group, self._decode.tile.lanes)
+        run(self._decode, max(jobs, min(32 * jobs, 4 * self._jobs_at_once)), self._partials)
+        return out
+
+
+class TritonAttention(_TritonPaged, HeadAttention):
+    def cache_shape(self, blocks: int) -> tuple[int, ...]:
+        return (blocks, 2, self.shape.kv_heads, self.capacity.block_size, self.shape.head_size)
+
+    def attend(self, layer: int, qkv: Tensor, norms: HeadNorms | None = None) -> Tensor:
+        shape = self.shape
+        queries = qkv.new_empty((len(qkv), shape.heads * shape.head_size))
+        query_gain, key_gain, epsilon = norms or (None, None, 0.0)
+        launch(
+            cache_write.write_heads,
+            (len(qkv), 3),
+            *(qkv, qkv.stride(0), query_gain, key_gain, float(epsilon), shape.query_scale),
+            *(self.rotary, self._places, queries, self.cache[layer], self.faults),
+            *(_heads(shape.heads, shape.head_size), _heads(shape.kv_heads, shape.head_size)),
+            self.capacity.block_size,
+        )
+        return self._attend(layer, queries, None)
+
+
+class TritonLatentAttention(_TritonPaged, LatentAttention):
+    def store(self, layer: int, turning: Tensor, latents: Tensor, gain: Tensor, epsilon: float) -> Tensor:
+        shape = self.shape
+        turned = turning.new_empty(turning.shape)
+        launch(
+            cache_write.write_latents,
+            (len(turning), 2),
+            *(turning, turning.stride(0), turning.stride(1), latents, latents.stride(0)),
+            *(gain, float(epsilon), shape.query_scale, self.rotary, self._places),
+            *(turned, self.cache[layer], self.faults),
+            *(_heads(shape.heads, shape.head_size), _heads(1, shape.head_size), _heads(1, shape.latent_size)),
+            num_warps=2,
+        )
+        return turned
+
+    def mix(self, layer: int, absorbed: Tensor, turned: Tensor) -> Tensor:
+        return self._attend(layer, absorbed.contiguous(), turned.contiguous())

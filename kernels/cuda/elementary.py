@@ -1,0 +1,72 @@
+"""The elementary functions of docs/arithmetic.md, for use inside kernels."""
+
+import triton
+import triton.language as tl
+
+from samebits.kernels import arithmetic
+
+INFINITY = tl.constexpr(float("inf"))
+LOG2_E = tl.constexpr(arithmetic.LOG2_E)
+_ROUNDER = tl.constexpr(arithmetic.ROUNDER)
+_EXP2_MIN = tl.constexpr(arithmetic.EXP2_MIN)
+_EXP2_MAX = tl.constexpr(arithmetic.EXP2_MAX)
+_COARSE = tl.constexpr(arithmetic.EXP2_COARSE)
+_FINE = tl.constexpr(arithmetic.EXP2_FINE)
+_COARSE_DEGREE = tl.constexpr(len(arithmetic.EXP2_COARSE))
+_FINE_DEGREE = tl.constexpr(len(arithmetic.EXP2_FINE))
+
+
+@triton.jit
+def exp2(x: tl.tensor, FINE: tl.constexpr) -> tl.tensor:
+    coefficients: tl.constexpr = _FINE if FINE else _COARSE
+    degree: tl.constexpr = _FINE_DEGREE if FINE else _COARSE_DEGREE
+    x = tl.maximum(x, _EXP2_MIN)
+    rounded = x + _ROUNDER
+    rest = x - (rounded - _ROUNDER)
+    power = tl.full(x.shape, coefficients[degree - 1], tl.float32)
+    for i in tl.static_range(degree - 1):
+        power = tl.fma(power, rest, coefficients[degree - 2 - i])
+    power = tl.fma(power, rest, 1.0)
+    bits = power.to(tl.int32, bitcast=True) + (rounded.to(tl.int32, bitcast=True) << 23)
+    return bits.to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def over_one_plus_exp(numerator: tl.tensor, x: tl.tensor, FINE: tl.constexpr) -> tl.tensor:
+    """numerator / (1 + e^-x): the sigmoid for a numerator of 1, and silu for x."""
+    return tl.div_rn(numerator, 1.0 + exp2(tl.minimum(x * -LOG2_E, _EXP2_MAX), FINE))
+
+
+@triton.constexpr_function
+def _levels(width: int) -> int:
+    return width.bit_length() - 1
+
+
+@triton.jit
+def tree_sum(x: tl.tensor) -> tl.tensor:
+    """[rows, a power of two] to [rows, 1]. A wider tl.sum would add in an order that follows the layout."""
+    for _ in tl.static_range(_levels(x.shape[1])):
+        x = tl.sum(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)), 2)
+    return x
+
+
+@triton.jit
+def inverse_rms(x: tl.tensor, epsilon: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    """[rows, 1], for fp32 rows that are zero past WIDTH."""
+    return tl.div_rn(1.0, tl.sqrt_rn(tree_sum(x * x) * (1.0 / WIDTH) + epsilon))
+
+
+@triton.jit
+def _flip_negatives(bits: tl.tensor) -> tl.tensor:
+    return bits ^ ((bits >> 31) & 0x7FFFFFFF)
+
+
+@triton.jit
+def to_ordered(x: tl.tensor) -> tl.tensor:
+    """An int32 that sorts as the fp32 `x` does, with -0 equal to +0."""
+    return _flip_negatives((x + 0.0).to(tl.int32, bitcast=True))
+
+
+@triton.jit
+def from_ordered(ordered: tl.tensor) -> tl.tensor:
+    return _flip_negatives(ordered).to(tl.float32, bitcast=True)

@@ -1,0 +1,71 @@
+"""The one way that kernels are launched, with the compiler options that keep their bits."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+HOPPER = 90
+
+
+@dataclass(frozen=True)
+class Hardware:
+    capability: int
+    processors: int
+    shared_bytes: int
+
+    @property
+    def has_tma(self) -> bool:
+        return self.capability >= HOPPER
+
+
+@cache
+def hardware() -> Hardware:
+    """The GPU of this process."""
+    driver = triton.runtime.driver.active
+    properties = driver.utils.get_device_properties(driver.get_current_device())
+    return Hardware(
+        driver.get_current_target().arch, properties["multiprocessor_count"], properties["max_shared_mem"]
+    )
+
+
+@dataclass(frozen=True)
+class Constants:
+    """Hands a frozen record to a kernel as one tl.constexpr argument, whose fields are constexpr too."""
+
+    record: Hashable
+
+    def __getattr__(self, name: str) -> Any:
+        return tl.constexpr(getattr(self.record, name))
+
+
+def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
+    """Queue `kernel`, which must call `follow_previous` before it touches memory."""
+    kernel[grid](
+        *arguments,
+        enable_fp_fusion=False,
+        enable_reflect_ftz=False,
+        launch_pdl=hardware().capability >= HOPPER,
+        **options,
+    )
+
+
+@triton.jit
+def follow_previous() -> None:
+    """Wait for the kernel before this one, and let the next be scheduled while this one runs."""
+    if tl.target_info.cuda_capability_geq(9, 0):
+        gdc_wait()
+        gdc_launch_dependents()
+
+
+def ceil_div(a: int, b: int) -> int:
+    # triton.cdiv costs microseconds on the host.
+    return -(-a // b)
+
+
+def power_of_two(at_least: int) -> int:
+    return 1 << (at_least - 1).bit_length()

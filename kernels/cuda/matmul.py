@@ -1,0 +1,325 @@
+"""Matrix products: plain, gated, per head and per expert.
+
+Every output is one tensor-core sum over the whole depth in ascending order, so the tile changes only time.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from samebits.kernels import arithmetic
+from samebits.kernels.cuda.elementary import over_one_plus_exp
+from samebits.kernels.cuda.launch import Constants, ceil_div, follow_previous, hardware, launch, power_of_two
+from samebits.kernels.cuda.routing import ExpertGroups
+from samebits.kernels.cuda.tiles import Tile
+from samebits.kernels.interface import Matrix
+
+_FP8_BLOCK = tl.constexpr(arithmetic.FP8_BLOCK)
+# Tiles are walked in bands this many token tiles high, so that their operands meet in the L2 cache.
+_BAND = tl.constexpr(8)
+_PREFETCH_BYTES = 8 << 20
+
+
+@dataclass(frozen=True)
+class _Form:
+    """What a product is compiled for."""
+
+    tokens: int
+    rows: int  # of the weight: with a gate, half of them are gate rows and half are up rows
+    depth: int
+    swapped: bool
+    parts: int  # 2 with a gate, else 1
+    ragged: bool  # the last step over the depth is partial
+    x_by_tma: bool
+    weight_by_tma: bool
+    persistent: bool
+    threads: int
+
+    @property
+    def outputs(self) -> int:
+        return self.rows // self.parts
+
+
+@triton.jit
+def _load_rows(starts: tl.tensor, at: tl.tensor, depth: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
+    columns = at + tl.arange(0, FORM.depth)[None, :]
+    if FORM.ragged:
+        return tl.load(starts[:, None] + columns, columns < depth, 0)
+    return tl.load(starts[:, None] + columns)
+
+
+@triton.jit
+def _widen_fp8(bits: tl.tensor) -> tl.tensor:
+    if tl.target_info.cuda_capability_geq(8, 9):
+        return bits.to(tl.float8e4nv, bitcast=True).to(tl.float32)
+    wide = bits.to(tl.uint16)
+    half = (((wide & 0x80) << 8) | ((wide & 0x7F) << 7)).to(tl.float16, bitcast=True)
+    return tl.where((wide & 0x7F) == 0x7F, float("nan"), half.to(tl.float32) * 256.0)
+
+
+@triton.jit
+def _dequantize(
+    bits: tl.tensor, scales: tl.tensor, rows: tl.tensor, at: tl.tensor, depth: tl.tensor
+) -> tl.tensor:
+    tl.static_assert(bits.shape[1] <= _FP8_BLOCK)
+    scale = tl.load(scales + rows * tl.cdiv(depth, _FP8_BLOCK) + at // _FP8_BLOCK)
+    return (_widen_fp8(bits) * scale[:, None]).to(tl.bfloat16)
+
+
+@triton.jit
+def _weight_rows(
+    lanes: tl.tensor, matrix: tl.tensor, first_output: tl.tensor, width: tl.tensor, FORM: tl.constexpr
+) -> tl.tensor:
+    outputs = tl.minimum(first_output + lanes % FORM.outputs, width - 1)
+    return (matrix * FORM.parts + lanes // FORM.outputs).to(tl.int64) * width + outputs
+
+
+@triton.jit
+def _prefetch(
+    values: tl.tensor,
+    first_output: tl.tensor,
+    width: tl.tensor,
+    depth: tl.tensor,
+    piece: tl.tensor,
+    FORM: tl.constexpr,
+) -> None:
+    """Have each thread ask the L2 cache for `piece` elements from the start of the tile's weight rows."""
+    if tl.target_info.cuda_capability_geq(9, 0):
+        threads = tl.arange(0, FORM.threads)
+        rows = _weight_rows(threads % FORM.rows, tl.program_id(1), first_output, width, FORM)
+        starts = values + rows * depth + threads // FORM.rows * piece
+        size = piece * (values.dtype.element_ty.primitive_bitwidth // 8)
+        ask: tl.constexpr = "cp.async.bulk.prefetch.L2.global [$1], $2; mov.b32 $0, 0;"
+        tl.inline_asm_elementwise(ask, "=r,l,r", [starts, size], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
+def _multiply(
+    x: tl.tensor,
+    x_at: tl.tensor,
+    weight: tl.tensor,
+    scales: tl.tensor,
+    matrix: tl.tensor,
+    first_output: tl.tensor,
+    width: tl.tensor,
+    depth: tl.tensor,
+    FORM: tl.constexpr,
+) -> tl.tensor:
+    """One fp32 tile of [tokens, outputs], by the weight stack's matrix number `matrix`.
+
+    `x_at` is the first token if `x` comes by TMA, else each token's offset.
+    """
+    rows = _weight_rows(tl.arange(0, FORM.rows), matrix, first_output, width, FORM)
+    if FORM.swapped:
+        sums = tl.zeros((FORM.rows, FORM.tokens), tl.float32)
+    else:
+        sums = tl.zeros((FORM.tokens, FORM.rows), tl.float32)
+    # With a path around the loop, ptxas waits for each tensor-core instruction in turn.
+    tl.assume(depth > 0)
+    for at in range(0, depth, FORM.depth):
+        inputs = x.load([x_at, at]) if FORM.x_by_tma else _load_rows(x + x_at, at, depth, FORM)
+        if FORM.weight_by_tma:
+            weights = tl.reshape(
+                weight.load([matrix * FORM.parts, first_output, at]), (FORM.rows, FORM.depth)
+            )
+        else:
+            weights = _load_rows(weight + rows * depth, at, depth, FORM)
+        if scales is not None:
+            weights = _dequantize(weights, scales, rows, at, depth)
+        sums = tl.dot(weights, inputs.T, sums) if FORM.swapped else tl.dot(inputs, weights.T, sums)
+    if FORM.swapped:
+        sums = sums.T
+    if FORM.parts == 2:
+        halves = tl.reshape(sums.to(tl.bfloat16), (FORM.tokens, 2, FORM.outputs))
+        gate, up = tl.split(tl.permute(halves, (0, 2, 1)))
+        gate = gate.to(tl.float32)
+        sums = over_one_plus_exp(gate, gate, False) * up.to(tl.float32)
+    return sums
+
+
+@triton.jit
+def _locate_tile(
+    tile: tl.tensor, token_count: tl.tensor, width: tl.tensor, FORM: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Its first token and its first output."""
+    band_tiles = _BAND * tl.cdiv(width, FORM.outputs)
+    band_start = tile // band_tiles * _BAND
+    band_height = tl.minimum(tl.cdiv(token_count, FORM.tokens) - band_start, _BAND)
+    in_band = tile % band_tiles
+    return (band_start + in_band % band_height) * FORM.tokens, in_band // band_height * FORM.outputs
+
+
+@triton.jit
+def _dense_tile(tile: tl.tensor, operands: tl.tuple, sizes: tl.tuple, FORM: tl.constexpr) -> None:
+    x, weight, scales, bias, scale, out = operands
+    token_count, width, depth, token_stride, head_stride = sizes
+    head = tl.program_id(1)
+    first_token, first_output = _locate_tile(tile, token_count, width, FORM)
+    tokens = first_token + tl.arange(0, FORM.tokens)
+    if FORM.x_by_tma:
+        x_at = first_token
+    else:
+        x_at = tl.minimum(tokens, token_count - 1).to(tl.int64) * token_stride + head * head_stride
+    result = _multiply(x, x_at, weight, scales, head, first_output, width, depth, FORM)
+    outputs = first_output + tl.arange(0, FORM.outputs)[None, :]
+    if bias is not None:
+        result += tl.load(bias + outputs, outputs < width).to(tl.float32)
+    if scale is not None:
+        result *= scale
+    rows = (tokens.to(tl.int64) * tl.num_programs(1) + head)[:, None]
+    tl.store(out + rows * width + outputs, result, (tokens < token_count)[:, None] & (outputs < width))
+
+
+@triton.jit(do_not_specialize=["token_count", "piece"])
+def _dense(
+    x: tl.tensor,
+    weight: tl.tensor,
+    scales: tl.tensor,
+    bias: tl.tensor,
+    scale: tl.tensor,
+    out: tl.tensor,
+    token_count: tl.tensor,
+    width: tl.tensor,
+    depth: tl.tensor,
+    token_stride: tl.tensor,
+    head_stride: tl.tensor,
+    values: tl.tensor,
+    piece: tl.tensor,
+    FORM: tl.constexpr,
+) -> None:
+    # Weights do not depend on the kernel before, so they can be on their way while it runs.
+    if piece > 0:
+        _prefetch(
+            values, _locate_tile(tl.program_id(0), token_count, width, FORM)[1], width, depth, piece, FORM
+        )
+    follow_previous()
+    sizes = token_count, width, depth, token_stride, head_stride
+    if FORM.persistent:
+        tiles = tl.cdiv(token_count, FORM.tokens) * tl.cdiv(width, FORM.outputs)
+        for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
+            _dense_tile(tile, (x, weight, scales, bias, scale, out), sizes, FORM)
+    else:
+        _dense_tile(tl.program_id(0), (x, weight, scales, bias, scale, out), sizes, FORM)
+
+
+@triton.jit(do_not_specialize=["slot_count"])
+def _grouped(
+    x: tl.tensor,
+    weight: tl.tensor,
+    scales: tl.tensor,
+    members: tl.tensor,
+    counts: tl.tensor,
+    out: tl.tensor,
+    slot_count: tl.tensor,
+    expert_count: tl.tensor,
+    width: tl.tensor,
+    depth: tl.tensor,
+    x_stride: tl.tensor,
+    SLOTS_PER_INPUT: tl.constexpr,
+    PADDED_EXPERTS: tl.constexpr,
+    FORM: tl.constexpr,
+) -> None:
+    follow_previous()
+    across = tl.cdiv(width, FORM.outputs)
+    tile = tl.program_id(0) // across
+    first_output = tl.program_id(0) % across * FORM.outputs
+    experts = tl.arange(0, PADDED_EXPERTS)
+    tile_ends = tl.cumsum(tl.cdiv(tl.load(counts + experts, experts < expert_count, 0), FORM.tokens), 0)
+    expert = tl.sum((tile_ends <= tile).to(tl.int32))
+    if expert < expert_count:
+        first_tile = tl.max(tl.where(tile_ends <= tile, tile_ends, 0))
+        places = (tile - first_tile) * FORM.tokens + tl.arange(0, FORM.tokens)
+        taken = places < tl.load(counts + expert)
+        slots = tl.load(members + expert.to(tl.int64) * slot_count + places, taken, 0)
+        x_at = (slots // SLOTS_PER_INPUT).to(tl.int64) * x_stride
+        result = _multiply(x, x_at, weight, scales, expert, first_output, width, depth, FORM)
+        outputs = first_output + tl.arange(0, FORM.outputs)[None, :]
+        tl.store(
+            out + slots.to(tl.int64)[:, None] * width + outputs, result, taken[:, None] & (outputs < width)
+        )
+
+
+def _suits_tma(tensor: Tensor) -> bool:
+    return tensor.data_ptr() % 16 == 0 and tensor.stride(-2) * tensor.itemsize % 16 == 0
+
+
+def _as_loaded(weight: Matrix) -> Tensor:
+    # Triton has no FP8 type before sm_89.
+    return weight.values if weight.scales is None else weight.values.view(torch.uint8)
+
+
+def _prefetch_piece(weight: Matrix, form: _Form) -> int:
+    if weight.columns % 16:
+        return 0
+    row_share = weight.columns * min(1.0, _PREFETCH_BYTES / weight.values.nbytes)
+    return int(row_share) // ceil_div(form.threads, form.rows) // 16 * 16
+
+
+def _prepare(weight: Matrix, tile: Tile, gated: bool, x_by_tma: bool) -> tuple[_Form, Any]:
+    """The form to compile, and the weight as the kernel takes it."""
+    values = _as_loaded(weight)
+    tma = tile.tma and hardware().has_tma and _suits_tma(values)
+    parts = 2 if gated else 1
+    ragged = weight.columns % tile.depth != 0
+    sizes = tile.tokens, tile.rows, tile.depth
+    form = _Form(*sizes, tile.swapped, parts, ragged, tma and x_by_tma, tma, tile.persistent, 32 * tile.warps)
+    if not tma:
+        return form, values
+    stack = values.view(-1, weight.rows // parts, weight.columns)
+    return form, TensorDescriptor.from_tensor(stack, [parts, form.outputs, form.depth])
+
+
+def dense_product(
+    x: Tensor,
+    weight: Matrix,
+    tile: Tile,
+    *,
+    gated: bool = False,
+    dtype: torch.dtype = torch.bfloat16,
+    scale: float | None = None,
+) -> Tensor:
+    """[tokens, columns] by a matrix, or [tokens, heads, columns] by a stack of one matrix a head."""
+    tokens = len(x)
+    heads, head_stride = (x.shape[1], x.stride(1)) if x.ndim == 3 else (1, 0)
+    form, source = _prepare(weight, tile, gated, x.ndim == 2 and tokens > 0 and _suits_tma(x))
+    width = weight.rows // form.parts
+    out = torch.empty((*x.shape[:-1], width), dtype=dtype, device=x.device)
+    tiles = ceil_div(tokens, form.tokens) * ceil_div(width, form.outputs)
+    launch(
+        _dense,
+        (min(tiles, hardware().processors) if form.persistent else tiles, heads),
+        TensorDescriptor.from_tensor(x, [form.tokens, form.depth]) if form.x_by_tma else x,
+        *(source, weight.scales, weight.bias, scale, out),
+        *(tokens, width, weight.columns, x.stride(0), head_stride),
+        *(_as_loaded(weight), _prefetch_piece(weight, form) if tokens <= form.tokens else 0, Constants(form)),
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+    )
+    return out
+
+
+def expert_product(x: Tensor, weight: Matrix, tile: Tile, groups: ExpertGroups, *, gated: bool) -> Tensor:
+    """[tokens, columns] or [tokens, slots, columns], by each slot's expert."""
+    experts, slot_count = groups.members.shape
+    form, source = _prepare(weight, tile, gated, x_by_tma=False)
+    width = weight.rows // form.parts
+    out = torch.empty((len(x), groups.slots, width), dtype=torch.bfloat16, device=x.device)
+    inputs = x.flatten(0, -2)
+    # The counts stay on the device, so launch for the most tiles that any routing could need.
+    busy = min(experts, slot_count)
+    most_tiles = busy + (slot_count - busy) // form.tokens
+    launch(
+        _grouped,
+        (most_tiles * ceil_div(width, form.outputs),),
+        *(inputs, source, weight.scales, groups.members, groups.counts, out),
+        *(slot_count, experts, width, weight.columns, inputs.stride(0)),
+        *(groups.slots if x.ndim == 2 else 1, power_of_two(experts), Constants(form)),
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+    )
+    return out

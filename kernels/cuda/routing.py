@@ -1,0 +1,159 @@
+"""Choosing experts, sorting slots by expert, and adding the experts' outputs up again."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from samebits.kernels import arithmetic
+from samebits.kernels.cuda.elementary import INFINITY, LOG2_E, exp2, over_one_plus_exp, to_ordered, tree_sum
+from samebits.kernels.cuda.launch import Constants, ceil_div, follow_previous, launch, power_of_two
+from samebits.kernels.interface import Routing
+
+_EPSILON = tl.constexpr(arithmetic.ROUTER_EPSILON)
+_LEFT_OUT = tl.constexpr(-(2**31))
+_COMBINE_COLUMNS = 1024
+
+
+class ExpertGroups(NamedTuple):
+    members: Tensor  # [experts, tokens * slots]: the first `counts[e]` of row e are expert e's slots
+    counts: Tensor
+    slots: int  # of each token
+
+
+@triton.jit
+def _in_top_groups(
+    merits: tl.tensor, EXPERTS: tl.constexpr, ROUTING: tl.constexpr, PADDED_GROUPS: tl.constexpr
+) -> tl.tensor:
+    experts = tl.arange(0, merits.shape[0])[None, :]
+    groups = tl.arange(0, PADDED_GROUPS)
+    belongs = (experts // (EXPERTS // ROUTING.groups) == groups[:, None]) & (experts < EXPERTS)
+    table = tl.where(belongs, merits[None, :], -INFINITY)
+    group_merits = tl.max(table, 1)
+    if ROUTING.group_leaders == 2:
+        leaders = tl.min(tl.where(table == group_merits[:, None], experts, EXPERTS), 1)
+        group_merits += tl.max(tl.where(experts == leaders[:, None], -INFINITY, table), 1)
+    mine, other = group_merits[:, None], group_merits[None, :]
+    ahead = (other > mine) | ((other == mine) & (groups[None, :] < groups[:, None]))
+    chosen = tl.sum(ahead.to(tl.int32), 1) < ROUTING.top_groups
+    return tl.max((belongs & chosen[:, None]).to(tl.int32), 0) > 0
+
+
+@triton.jit
+def _route(
+    logits: tl.tensor,
+    bias: tl.tensor,
+    ids: tl.tensor,
+    weights: tl.tensor,
+    stride: tl.tensor,
+    EXPERTS: tl.constexpr,
+    ROUTING: tl.constexpr,
+    PADDED_EXPERTS: tl.constexpr,
+    PADDED_GROUPS: tl.constexpr,
+    PADDED_SLOTS: tl.constexpr,
+) -> None:
+    follow_previous()
+    token = tl.program_id(0)
+    experts = tl.arange(0, PADDED_EXPERTS)
+    allowed = experts < EXPERTS
+    row = tl.load(logits + token * stride + experts, allowed, -INFINITY)
+    if ROUTING.scoring == "softmax":
+        powers = exp2((row - tl.max(row)) * LOG2_E, True)
+        scores = tl.div_rn(powers, tl.reshape(tree_sum(powers[None, :]), (1,)))
+    else:
+        scores = over_one_plus_exp(1.0, row, True)
+    merits = scores
+    if bias is not None:
+        merits += tl.load(bias + experts, allowed, 0.0)
+    if ROUTING.groups > 1:
+        allowed &= _in_top_groups(merits, EXPERTS, ROUTING, PADDED_GROUPS)
+
+    ranks = tl.where(allowed, to_ordered(merits), _LEFT_OUT)
+    slots = tl.arange(0, PADDED_SLOTS)
+    slot_ids = tl.zeros((PADDED_SLOTS,), tl.int32)
+    slot_weights = tl.zeros((PADDED_SLOTS,), tl.float32)
+    total = 0.0
+    for slot in tl.static_range(ROUTING.top_k):
+        best = tl.min(tl.where(ranks == tl.max(ranks), experts, PADDED_EXPERTS))
+        ranks = tl.where(experts == best, _LEFT_OUT, ranks)
+        score_bits = tl.sum(tl.where(experts == best, scores.to(tl.int32, bitcast=True), 0))
+        score = score_bits.to(tl.float32, bitcast=True)
+        total += score
+        slot_ids = tl.where(slots == slot, best, slot_ids)
+        slot_weights = tl.where(slots == slot, score, slot_weights)
+    if ROUTING.normalize:
+        slot_weights = tl.div_rn(slot_weights, total + _EPSILON)
+    tl.store(ids + token * ROUTING.top_k + slots, slot_ids, slots < ROUTING.top_k)
+    tl.store(weights + token * ROUTING.top_k + slots, slot_weights * ROUTING.scale, slots < ROUTING.top_k)
+
+
+def route(logits: Tensor, routing: Routing, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+    tokens, experts = logits.shape
+    ids = torch.empty((tokens, routing.top_k), dtype=torch.int32, device=logits.device)
+    weights = torch.empty_like(ids, dtype=torch.float32)
+    padded = map(power_of_two, (experts, routing.groups, routing.top_k))
+    arguments = logits, bias, ids, weights, logits.stride(0), experts, Constants(routing), *padded
+    launch(_route, (tokens,), *arguments, num_warps=1)
+    return ids, weights
+
+
+@triton.jit(do_not_specialize=["slot_count"])
+def _group(
+    ids: tl.tensor, members: tl.tensor, counts: tl.tensor, slot_count: tl.tensor, STEP: tl.constexpr
+) -> None:
+    follow_previous()
+    expert = tl.program_id(0)
+    members += expert.to(tl.int64) * slot_count
+    found = 0
+    for at in range(0, slot_count, STEP):
+        slots = at + tl.arange(0, STEP)
+        mine = tl.load(ids + slots, slots < slot_count, -1) == expert
+        tl.store(members + found + tl.cumsum(mine.to(tl.int32), 0) - 1, slots, mine)
+        found += tl.sum(mine.to(tl.int32))
+    tl.store(counts + expert, found)
+
+
+def group(expert_ids: Tensor, experts: int) -> ExpertGroups:
+    slot_count = expert_ids.numel()
+    members = expert_ids.new_empty((experts, slot_count))
+    counts = expert_ids.new_empty(experts)
+    step, warps = (128, 1) if slot_count <= 256 else (2048, 16)
+    launch(_group, (experts,), expert_ids.contiguous(), members, counts, slot_count, step, num_warps=warps)
+    return ExpertGroups(members, counts, expert_ids.shape[1])
+
+
+@triton.jit
+def _combine(
+    outputs: tl.tensor,
+    weights: tl.tensor,
+    shared: tl.tensor,
+    out: tl.tensor,
+    width: tl.tensor,
+    SLOTS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    follow_previous()
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    inside = columns < width
+    total = tl.zeros((COLUMNS,), tl.float32)
+    for slot in tl.static_range(SLOTS):
+        output = tl.load(outputs + (token * SLOTS + slot) * width + columns, inside).to(tl.float32)
+        total = tl.fma(output, tl.load(weights + token * SLOTS + slot), total)
+    if shared is not None:
+        total += tl.load(shared + token * width + columns, inside).to(tl.float32)
+    tl.store(out + token * width + columns, total, inside)
+
+
+def combine(outputs: Tensor, weights: Tensor, shared: Tensor | None) -> Tensor:
+    tokens, slots, width = outputs.shape
+    out = outputs.new_empty((tokens, width))
+    launch(
+        _combine,
+        (tokens, ceil_div(width, _COMBINE_COLUMNS)),
+        *(outputs.contiguous(), weights.contiguous(), None if shared is None else shared.contiguous()),
+        *(out, width, slots, _COMBINE_COLUMNS),
+    )
+    return out

@@ -1,0 +1,225 @@
+"""The attention kernel: one algorithm for prefill and decode, with heads or with latents."""
+
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import triton
+import triton.language as tl
+
+from samebits.kernels import arithmetic
+from samebits.kernels.cuda import work
+from samebits.kernels.cuda.elementary import INFINITY, exp2
+from samebits.kernels.cuda.launch import follow_previous, power_of_two
+
+_TILE = tl.constexpr(arithmetic.KEY_TILE)
+_CHUNK = tl.constexpr(arithmetic.KEY_CHUNK)
+_LOWEST = tl.constexpr(arithmetic.LOWEST_SCORE)
+_WHOLE = tl.constexpr(work.WHOLE)
+_FIELDS = tl.constexpr(len(work.Field))
+# The narrowest matrix of ones that a tensor core multiplies by.
+_ONES = tl.constexpr(8)
+
+# For each lane: the highest score [lanes], the total weight [lanes] and the weighted values [lanes, size].
+State: TypeAlias = tl.tuple
+
+
+@dataclass(frozen=True)
+class Walk:
+    """What the kernel is compiled for."""
+
+    lanes: int
+    group: int
+    kv_heads: int
+    size: int  # of a value, and of the part of a key that comes first
+    extra: int  # with MLA, the size of the key's rotated part; there the first part is also the value
+    block_size: int
+    by_tma: bool
+
+    @property
+    def padded_size(self) -> int:
+        return power_of_two(self.size)
+
+    @property
+    def block_rows(self) -> int:
+        """The cache is read as rows of `size + extra` elements."""
+        return self.block_size * (1 if self.extra else 2 * self.kv_heads)
+
+
+@triton.jit
+def _empty(WALK: tl.constexpr) -> State:
+    return (
+        tl.full((WALK.lanes,), _LOWEST, tl.float32),
+        tl.zeros((WALK.lanes,), tl.float32),
+        tl.zeros((WALK.lanes, WALK.padded_size), tl.float32),
+    )
+
+
+@triton.jit
+def _merge(first: State, second: State) -> State:
+    top = tl.maximum(first[0], second[0])
+    a, b = exp2(first[0] - top, False), exp2(second[0] - top, False)
+    return top, first[1] * a + second[1] * b, first[2] * a[:, None] + second[2] * b[:, None]
+
+
+@triton.jit
+def _cache_rows(table: tl.tensor, at: tl.tensor, end: tl.tensor, WALK: tl.constexpr) -> tl.tensor:
+    """The cache rows of the tile of keys at `at`, or its first row alone for TMA."""
+    if WALK.block_size >= _TILE:
+        rows = tl.load(table + at // WALK.block_size) * WALK.block_rows + at % WALK.block_size
+        return rows if WALK.by_tma else rows + tl.arange(0, _TILE)
+    else:
+        keys = at + tl.arange(0, _TILE)
+        return (
+            tl.load(table + keys // WALK.block_size, keys < end, 0) * WALK.block_rows + keys % WALK.block_size
+        )
+
+
+@triton.jit
+def _load_cached(
+    cache: tl.tensor,
+    rows: tl.tensor,
+    wanted: tl.tensor,
+    START: tl.constexpr,
+    WIDTH: tl.constexpr,
+    WALK: tl.constexpr,
+) -> tl.tensor:
+    """Rows past the `wanted` first may hold anything in the cache: that is finite, and their weight is 0."""
+    if WALK.by_tma:
+        return cache.load([rows, START])
+    else:
+        columns = START + tl.arange(0, WIDTH)[None, :]
+        row_size: tl.constexpr = WALK.size + WALK.extra
+        inside = (tl.arange(0, _TILE) < wanted)[:, None] & (columns < row_size)
+        return tl.load(cache + rows.to(tl.int64)[:, None] * row_size + columns, inside, 0.0)
+
+
+@triton.jit
+def _mask(scores: tl.tensor, at: tl.tensor, positions: tl.tensor, first_position: tl.tensor) -> tl.tensor:
+    if at + _TILE > first_position + 1:
+        scores = tl.where(tl.arange(0, _TILE)[None, :] <= (positions - at)[:, None], scores, -INFINITY)
+    return scores
+
+
+@triton.jit
+def _walk_chunk(
+    query: tl.tensor,
+    extra_query: tl.tensor,
+    positions: tl.tensor,
+    first_position: tl.tensor,
+    cache: tl.tensor,
+    extra_cache: tl.tensor,
+    table: tl.tensor,
+    start: tl.tensor,
+    end: tl.tensor,
+    WALK: tl.constexpr,
+) -> State:
+    top, _, sums = _empty(WALK)
+    totals = tl.zeros((WALK.lanes, _ONES), tl.float32)
+    ones = tl.full((_TILE, _ONES), 1.0, tl.float32).to(tl.bfloat16)
+    tl.assume(start < end)
+    for at in range(start, end, _TILE):
+        rows = _cache_rows(table, at, end, WALK) + tl.program_id(0) * WALK.block_size
+        keys = _load_cached(cache, rows, end - at, 0, WALK.padded_size, WALK)
+        scores = _mask(tl.dot(query, keys.T), at, positions, first_position)
+        if WALK.extra:
+            # One mask would do. A branch after each product stops Triton from having both warp groups
+            # compute all of it.
+            extra_keys = _load_cached(extra_cache, rows, end - at, WALK.size, WALK.extra, WALK)
+            scores = _mask(tl.dot(extra_query, extra_keys.T, scores), at, positions, first_position)
+            values = keys
+        else:
+            rows += WALK.kv_heads * WALK.block_size
+            values = _load_cached(cache, rows, end - at, 0, WALK.padded_size, WALK)
+        new_top = tl.maximum(top, tl.max(scores, 1))
+        fade = exp2(top - new_top, False)[:, None]
+        weights = exp2(scores - new_top[:, None], False).to(tl.bfloat16)
+        totals *= fade
+        sums *= fade
+        totals = tl.dot(weights, ones, totals)
+        sums = tl.dot(weights, values, sums)
+        top = new_top
+    return top, tl.max(totals, 1), sums
+
+
+@triton.jit
+def _partial_places(partials: tl.tensor, partial: tl.tensor, WALK: tl.constexpr) -> State:
+    """A partial state lies in memory as its sums, then its tops, then its totals."""
+    lanes = tl.arange(0, WALK.lanes)
+    sums = partials + (partial * WALK.kv_heads + tl.program_id(0)) * (WALK.lanes * (WALK.padded_size + 2))
+    tops = sums + WALK.lanes * WALK.padded_size + lanes
+    return tops, tops + WALK.lanes, sums + lanes[:, None] * WALK.padded_size + tl.arange(0, WALK.padded_size)
+
+
+@triton.jit
+def _store_output(target: tl.tensor, state: State, inside: tl.tensor) -> None:
+    tl.store(target, state[2] * tl.div_rn(1.0, state[1])[:, None], inside)
+
+
+@triton.jit
+def attend(
+    queries: tl.tensor,
+    extra_queries: tl.tensor,
+    cache: tl.tensor,
+    extra_cache: tl.tensor,
+    tables: tl.tensor,
+    jobs: tl.tensor,
+    job_count: tl.tensor,
+    partials: tl.tensor,
+    arrivals: tl.tensor,
+    out: tl.tensor,
+    WALK: tl.constexpr,
+) -> None:
+    """Run the jobs of work.py. The grid is (key heads, any number), so that one graph serves every step.
+
+    `partials` is None where no job is split. `arrivals` is all zeros before and after.
+    """
+    follow_previous()
+    kv_head = tl.program_id(0)
+    for number in range(tl.program_id(1), tl.load(job_count), tl.num_programs(1)):
+        job = jobs + number * _FIELDS
+        first_lane, lane_count, shift = tl.load(job), tl.load(job + 1), tl.load(job + 2)
+        table, key_start, key_end = tables + tl.load(job + 3), tl.load(job + 4), tl.load(job + 5)
+
+        lanes = first_lane + tl.arange(0, WALK.lanes)
+        active = tl.arange(0, WALK.lanes) < lane_count
+        rows = lanes // WALK.group
+        heads = ((rows * WALK.kv_heads + kv_head) * WALK.group + lanes % WALK.group).to(tl.int64)[:, None]
+        columns = tl.arange(0, WALK.padded_size)[None, :]
+        inside = active[:, None] & (columns < WALK.size)
+        query = tl.load(queries + heads * WALK.size + columns, inside, 0.0)
+        extra_query = query
+        if WALK.extra:
+            extra_columns = tl.arange(0, WALK.extra)[None, :]
+            extra_query = tl.load(extra_queries + heads * WALK.extra + extra_columns, active[:, None], 0.0)
+
+        state = _empty(WALK)
+        for start in range(key_start, key_end, _CHUNK):
+            end = tl.minimum(start + _CHUNK, key_end)
+            first_position = first_lane // WALK.group + shift
+            chunk = _walk_chunk(
+                query, extra_query, rows + shift, first_position, cache, extra_cache, table, start, end, WALK
+            )
+            state = _merge(state, chunk)
+
+        target = out + heads * WALK.size + columns
+        if partials is None:
+            _store_output(target, state, inside)
+        else:
+            first_partial, chunks = tl.load(job + 6), tl.load(job + 7)
+            if first_partial == _WHOLE:
+                _store_output(target, state, inside)
+            else:
+                tops, totals, sums = _partial_places(partials, first_partial + key_start // _CHUNK, WALK)
+                tl.store(tops, state[0])
+                tl.store(totals, state[1])
+                tl.store(sums, state[2], inside)
+                # The whole program's stores must come before the one thread that announces them.
+                tl.debug_barrier()
+                arrived = arrivals + first_partial * WALK.kv_heads + kv_head
+                if tl.atomic_add(arrived, 1, sem="acq_rel") == chunks - 1:
+                    tl.store(arrived, 0)
+                    merged = _empty(WALK)
+                    for partial in tl.range(first_partial, first_partial + chunks, num_stages=3):
+                        tops, totals, sums = _partial_places(partials, partial, WALK)
+                        merged = _merge(merged, (tl.load(tops), tl.load(totals), tl.load(sums, inside, 0.0)))
+                    _store_output(target, merged, inside)

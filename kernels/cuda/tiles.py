@@ -1,0 +1,93 @@
+"""Choosing tiles. They follow the batch and the shape freely, because every tile gives the same bits."""
+
+import json
+import math
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+from samebits.kernels.attention.base import AttentionShape
+from samebits.kernels.cuda.launch import HOPPER, hardware, power_of_two
+
+TABLE = Path(__file__).with_name("tiles.json")
+# A step uses the tile of the first of these that holds it, or of the last.
+TOKEN_BUCKETS = (4, 16, 32, 64, 128, 256, 512, 1024, 8192)
+
+
+@dataclass(frozen=True)
+class Tile:
+    tokens: int
+    rows: int
+    depth: int
+    warps: int
+    stages: int
+    swapped: bool = False  # the weight is the tensor core's left operand, which suits few tokens
+    tma: bool = False
+    persistent: bool = False  # one program a processor, which overlaps each tile's end with the next's start
+
+
+class Product(NamedTuple):
+    """A matrix product, less its number of tokens."""
+
+    rows: int
+    columns: int
+    gated: bool = False
+    fp8: bool = False
+    heads: int = 1
+    experts: int = 0
+    slots: int = 1  # of each token, when it was measured
+
+    @property
+    def kind(self) -> tuple[bool, ...]:
+        return self.fp8, self.experts > 0, self.heads > 1, self.gated
+
+    def distance(self, other: "Product") -> tuple[list[bool], float]:
+        sizes = (self.rows * self.heads, other.rows * other.heads), (self.columns, other.columns)
+        kinds = [mine != theirs for mine, theirs in zip(self.kind, other.kind, strict=True)]
+        return kinds, sum(abs(math.log(mine / theirs)) for mine, theirs in sizes)
+
+
+@cache
+def read_table() -> dict[Product, list[Tile]]:
+    """The fastest tile of each measured product, for each of TOKEN_BUCKETS."""
+    entries = json.loads(TABLE.read_text())
+    return {Product(**entry["product"]): [Tile(*tile) for tile in entry["tiles"]] for entry in entries}
+
+
+def _fit(tile: Tile) -> Tile:
+    """Shorten the pipeline on a GPU with less shared memory than the one that was measured."""
+    if hardware().capability == HOPPER:
+        return tile
+    stage_bytes = (tile.tokens + tile.rows) * tile.depth * 2
+    return replace(tile, stages=max(1, min(tile.stages, hardware().shared_bytes // stage_bytes - 1)))
+
+
+@cache
+def _tiles(product: Product) -> list[Tile]:
+    table = read_table()
+    return [_fit(tile) for tile in table[min(table, key=product.distance)]]
+
+
+def product_tile(product: Product, tokens: int) -> Tile:
+    """The tile of the measured product that is most like this one."""
+    return _tiles(product)[sum(tokens > bucket for bucket in TOKEN_BUCKETS[:-1])]
+
+
+@dataclass(frozen=True)
+class AttentionTile:
+    lanes: int
+    warps: int
+    stages: int
+    tma: bool = False
+    programs: int = 1  # that fit on one processor together
+
+
+def attention_tile(shape: AttentionShape, *, decode: bool) -> AttentionTile:
+    size = power_of_two(shape.latent_size or shape.head_size)
+    if hardware().capability != HOPPER:
+        return AttentionTile(16 if decode or size > 128 else 64, 4, 1 if size > 128 else 2)
+    if size > 128:
+        few = decode and shape.heads // shape.kv_heads <= 16
+        return AttentionTile(16, 8, 5, tma=True) if few else AttentionTile(64, 8, 3, tma=True)
+    return AttentionTile(16, 4, 5, programs=3) if decode else AttentionTile(64, 4, 3, tma=True)

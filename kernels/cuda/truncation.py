@@ -1,0 +1,141 @@
+"""Temperature, min-p, top-k and top-p, by selection instead of a sort."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from samebits.kernels.cuda.elementary import INFINITY
+from samebits.kernels.cuda.launch import follow_previous, launch
+from samebits.kernels.cuda.vocabulary import (
+    ABOVE_ALL,
+    BELOW_ALL,
+    WEIGHT_ONE,
+    fraction_of,
+    load_logits,
+    logit_of,
+    rank_key,
+    weight_of,
+)
+from samebits.kernels.interface import Truncation
+
+_STEP = tl.constexpr(4096)
+_PIVOTS = tl.constexpr(8)
+
+
+@triton.jit
+def _append(candidates: tl.tensor, count: tl.tensor, keys: tl.tensor, wanted: tl.tensor) -> tl.tensor:
+    places = tl.cumsum(wanted.to(tl.int32), 0)
+    # The list is rewritten in place, so every thread must have read its part.
+    tl.debug_barrier()
+    tl.store(candidates + count + places - 1, keys, wanted)
+    return count + tl.max(places)
+
+
+@triton.jit
+def _list_candidates(
+    row: tl.tensor,
+    vocabulary: tl.tensor,
+    candidates: tl.tensor,
+    top: tl.tensor,
+    last_key: tl.tensor,
+    least_weight: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Write down the keys of the tokens that are still in. Returns their number and their weight."""
+    count = 0
+    mass = tl.zeros((_STEP,), tl.int64)
+    for at in range(0, vocabulary, _STEP):
+        ids = at + tl.arange(0, _STEP)
+        logits = load_logits(row, ids, vocabulary)
+        keys, weights = rank_key(logits, ids), weight_of(logits, top)
+        wanted = (ids < vocabulary) & (keys >= last_key) & (weights >= least_weight)
+        count = _append(candidates, count, keys, wanted)
+        mass += tl.where(wanted, weights, 0)
+    return count, tl.sum(mass)
+
+
+@triton.jit
+def _select(candidates: tl.tensor, count: tl.tensor, need: tl.tensor, top: tl.tensor) -> tl.tensor:
+    """The key at which the candidates, taken in rank order, reach `need`: by weight, or by number if `top`
+    is None. Each round keeps those between two neighbouring pivots, which is at most one pivot."""
+    while count > 1:
+        tl.debug_barrier()
+        pivots = tl.load(candidates + (2 * tl.arange(0, _PIVOTS) + 1) * count // (2 * _PIVOTS))
+        reached = tl.zeros((_PIVOTS,), tl.int64)
+        for at in range(0, count, _STEP):
+            places = at + tl.arange(0, _STEP)
+            keys = tl.load(candidates + places, places < count, BELOW_ALL)
+            ahead = keys[None, :] >= pivots[:, None]
+            if top is None:
+                reached += tl.sum(ahead.to(tl.int32), 1)
+            else:
+                reached += tl.sum(tl.where(ahead, weight_of(logit_of(keys), top)[None, :], 0), 1)
+        enough = reached >= need
+        low = tl.max(tl.where(enough, pivots, BELOW_ALL))
+        high = tl.min(tl.where(enough, ABOVE_ALL, pivots))
+        need -= tl.max(tl.where(enough, 0, reached))
+        kept = 0
+        for at in range(0, count, _STEP):
+            places = at + tl.arange(0, _STEP)
+            keys = tl.load(candidates + places, places < count, ABOVE_ALL)
+            kept = _append(candidates, kept, keys, (keys >= low) & (keys < high))
+        count = kept
+    tl.debug_barrier()
+    return tl.load(candidates)
+
+
+@triton.jit(do_not_specialize_on_alignment=["temperatures", "top_ks", "top_ps", "min_ps"])
+def _truncate(
+    logits: tl.tensor,
+    stride: tl.tensor,
+    vocabulary: tl.tensor,
+    temperatures: tl.tensor,
+    top_ks: tl.tensor,
+    top_ps: tl.tensor,
+    min_ps: tl.tensor,
+    out: tl.tensor,
+    candidates: tl.tensor,
+) -> None:
+    follow_previous()
+    row = tl.program_id(0).to(tl.int64)
+    out += row * vocabulary
+    candidates += row * vocabulary
+    temperature, top_k, top_p = tl.load(temperatures + row), tl.load(top_ks + row), tl.load(top_ps + row)
+    least_weight = (tl.load(min_ps + row) * WEIGHT_ONE).to(tl.int64)
+
+    tops = tl.full((_STEP,), -INFINITY, tl.float32)
+    for at in range(0, vocabulary, _STEP):
+        ids = at + tl.arange(0, _STEP)
+        scaled = tl.div_rn(load_logits(logits + row * stride, ids, vocabulary), temperature)
+        tl.store(out + ids, scaled, ids < vocabulary)
+        tops = tl.maximum(tops, scaled)
+    top = tl.max(tops)
+    tl.debug_barrier()
+
+    by_number = (top_k > 0) & (top_k < vocabulary)
+    if (tl.abs(top) < INFINITY) & (by_number | (top_p < 1.0) | (least_weight > 0)):
+        last_key = tl.full((), BELOW_ALL, tl.int64)
+        if by_number:
+            count, _ = _list_candidates(out, vocabulary, candidates, top, last_key, 0)
+            last_key = _select(candidates, count, top_k.to(tl.int64), None)
+        if top_p < 1.0:
+            count, mass = _list_candidates(
+                out, vocabulary, candidates, top, last_key, tl.maximum(least_weight, 1)
+            )
+            need = tl.maximum(fraction_of(mass, top_p * 2.0**32, 32), 1)
+            last_key = _select(candidates, count, need, top)
+        for at in range(0, vocabulary, _STEP):
+            ids = at + tl.arange(0, _STEP)
+            scaled = load_logits(out, ids, vocabulary)
+            kept = (rank_key(scaled, ids) >= last_key) & (weight_of(scaled, top) >= least_weight)
+            tl.store(out + ids, tl.where(kept, scaled, -INFINITY), ids < vocabulary)
+
+
+def truncate(logits: Tensor, truncation: Truncation) -> Tensor:
+    rows, vocabulary = logits.shape
+    out = logits.new_empty((rows, vocabulary))
+    candidates = torch.empty_like(out, dtype=torch.int64)
+    launch(
+        _truncate, (rows,), logits, logits.stride(0), vocabulary, *truncation, out, candidates, num_warps=16
+    )
+    return out

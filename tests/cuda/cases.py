@@ -1,0 +1,186 @@
+"""Calls that cover every GPU kernel. Each case takes a kernel set and returns tensors to compare."""
+
+from functools import partial
+
+import numpy as np
+import torch
+
+from samebits.kernels.attention.base import AttentionShape, Capacity, HeadNorms, LatentWeights, StepLayout
+from samebits.kernels.cpu.attention import CpuAttention, CpuLatentAttention
+from samebits.kernels.cpu.kernels import CpuKernels
+from samebits.kernels.cuda.attention import TritonAttention, TritonLatentAttention
+from samebits.kernels.interface import GREEDY, NO_EXPERT, Routing, Truncation
+
+INF, NAN = float("inf"), float("nan")
+
+
+class Inputs:
+    def __init__(self, kernels):
+        self.kernels = kernels
+        self.random = np.random.default_rng(0)
+
+    def place(self, values, dtype=None):
+        return torch.as_tensor(values).to(dtype).to(self.kernels.device)
+
+    def normal(self, *shape, scale=1.0, spread=0, dtype=torch.bfloat16):
+        exponents = self.random.integers(-spread, spread + 1, shape)
+        return self.place(self.random.standard_normal(shape) * scale * 2.0**exponents, dtype)
+
+    def matrix(self, *shape, fp8=False, bias=False, scale=0.1):
+        if fp8:
+            scales = self.normal(*shape[:-1], -(-shape[-1] // 128), scale=0.01, dtype=torch.float32)
+            return self.kernels.pack(self.normal(*shape, scale=8, spread=3).to(torch.float8_e4m3fn), scales)
+        return self.kernels.pack(
+            self.normal(*shape, scale=scale), bias=self.normal(shape[0]) if bias else None
+        )
+
+
+def linear(kernels, tokens, rows, columns, **kind):
+    make = Inputs(kernels)
+    x = make.normal(tokens, columns + 16, spread=4)[:, :columns]
+    return [kernels.linear(x, make.matrix(rows, columns, **kind), torch.float32)]
+
+
+def dot_edges(kernels):
+    """Underflow, subnormals, zeros beside huge factors, overflow, and terms that are not finite."""
+    make = Inputs(kernels)
+    exponents = (-130, -126, -70, -66, -60, 0, 61, 62, 63, 120)
+    x, weight = (torch.cat([make.normal(4, 64, scale=2.0**e) for e in exponents]) for _ in range(2))
+    x[::4] *= make.place(make.random.random((len(exponents), 64)) < 0.2)
+    x[21], x[22, 3], x[23, 40], weight[21, 3], weight[22, 5] = 0, INF, NAN, 0, -INF
+    return [kernels.linear(x, kernels.pack(weight), torch.float32)]
+
+
+def gated(kernels, tokens, **kind):
+    make = Inputs(kernels)
+    return [kernels.gated_linear(make.normal(tokens, 192, spread=4), make.matrix(2 * 80, 192, **kind))]
+
+
+def norms(kernels, width):
+    make = Inputs(kernels)
+    x, residual, gain = make.normal(5, width, spread=6), make.normal(5, width), make.normal(width)
+    x[1], x[2], x[3] = 0, x[2] * 2.0**-70, x[3] * 2.0**70
+    return [kernels.norm(x, gain, 1e-6), *kernels.add_norm(x, residual, gain, 1e-5, 0.22)]
+
+
+def route(kernels, experts, routing, biased):
+    make = Inputs(kernels)
+    logits = make.normal(9, experts, scale=2, dtype=torch.float32)
+    logits[1], logits[2], logits[3] = 0, logits[2].round(), logits[3] * 100
+    bias = (make.normal(experts, dtype=torch.float32) * 4).round() / 8 if biased else None
+    return list(kernels.route(logits, routing, bias))
+
+
+def experts(kernels, tokens, **kind):
+    make = Inputs(kernels)
+    ids = make.random.choice([NO_EXPERT, 0, 1, 1, 1, 4], (tokens, 3))
+    groups = kernels.group(make.place(ids, torch.int32), 5)
+    hidden = kernels.expert_gated_linear(make.normal(tokens, 192), make.matrix(5, 128, 192, **kind), groups)
+    present = make.place(ids != NO_EXPERT)[..., None]
+    outputs = kernels.expert_linear(hidden, make.matrix(5, 80, 64, **kind), groups).where(present, 0)
+    weights = make.normal(tokens, 3, dtype=torch.float32)
+    return [
+        outputs,
+        kernels.combine(outputs, weights),
+        kernels.combine(outputs, weights, make.normal(tokens, 80)),
+    ]
+
+
+def sampler(kernels):
+    make = Inputs(kernels)
+    settings = [
+        (1.0, 0, 1.0, 0.0),
+        (0.6, 0, 0.95, 0.0),
+        (1.3, 50, 1.0, 0.0),
+        (0.8, 0, 1.0, 0.05),
+        (2.0, 3000, 0.5, 0.001),
+        (1.0, 1, 1e-12, 1.0),
+        (0.01, 700, 0.999, 0.0),
+    ]
+    rows = make.normal(len(settings), 9001, scale=3, dtype=torch.float32)
+    sparse = rows.where(rows > 9, -INF)
+    logits = torch.cat([rows, rows.round(), rows * 0, sparse])
+    temperature, top_k, top_p, min_p = zip(*settings * 4, strict=True)
+    floats = partial(make.place, dtype=torch.float32)
+    truncation = Truncation(floats(temperature), make.place(top_k, torch.int32), floats(top_p), floats(min_p))
+    noise = make.random.integers(0, 2**63, len(logits))
+    noise[:3] = GREEDY, 0, 2**63 - 1
+    kept = kernels.truncate(logits, truncation)
+    tokens = kernels.draw(kept, make.place(noise))
+
+    logits[0, 5000], logits[1, 7], logits[2] = NAN, INF, -INF
+    greedy = kernels.draw(logits, None)
+    report = kernels.logprobs(logits, tokens, 20)
+    refused = kernels.draw(kernels.truncate(logits, truncation)[:3], make.place(noise[:3]))
+    return [kept, tokens, greedy, refused, report.chosen, report.top_ids[3:], report.top[3:]]
+
+
+def attention(kernels, shape, block_size, normed=False):
+    """Prefill across a chunk's end, beside decodes that are whole, split and short.
+
+    The earlier keys are one short prompt's blocks, repeated in a random order.
+    """
+    make = Inputs(kernels)
+    starts, counts = np.array([[490, 1100, 0, 700, 0, 1535], [45, 1, 3, 1, 1, 1]], np.int32)
+    sizes = -(-(starts + counts) // block_size)
+    block_offsets = np.cumsum([0, *sizes], dtype=np.int32)
+    earlier = np.arange(128 // block_size, dtype=np.int32)
+    written = np.concatenate(
+        [np.arange(size) >= start // block_size for start, size in zip(starts, sizes, strict=True)]
+    )
+    blocks = make.random.choice(earlier, len(written))
+    blocks[written] = len(earlier) + np.arange(written.sum())
+    tokens, rows, length = counts.sum(), 64, 1536
+    angles = make.normal(length, shape.head_size // 2, scale=3, dtype=torch.float64).cpu()
+    rotary = torch.stack([angles.cos(), angles.sin()], 1).float()
+    on_cpu = isinstance(kernels, CpuKernels)
+    backends = (CpuAttention, CpuLatentAttention) if on_cpu else (TritonAttention, TritonLatentAttention)
+    backend = backends[shape.uses_mla](kernels, shape, Capacity(length, 8, length, block_size), rotary)
+    backend.allocate(int(blocks.max()) + 1)
+
+    if shape.uses_mla:
+        up = make.matrix(shape.heads, shape.latent_size, 32), make.matrix(shape.heads, 48, shape.latent_size)
+        extras = LatentWeights(make.normal(shape.latent_size), 1e-6, *up)
+        widths = [(shape.heads, 32 + shape.head_size), (shape.latent_size + shape.head_size,)]
+    else:
+        extras = (
+            HeadNorms(make.normal(shape.head_size), make.normal(shape.head_size), 1e-6) if normed else None
+        )
+        widths = [((shape.heads + 2 * shape.kv_heads) * shape.head_size,)]
+
+    backend.begin(StepLayout(*map(np.int32, ([0], [128], [128], [0, len(earlier)])), earlier), 128)
+    backend.attend(0, *(make.normal(128, *width, scale=2) for width in widths), extras)
+
+    inputs = [make.normal(rows, *width, scale=2) for width in widths]
+    inputs[-1][47, -1] = INF
+    backend.begin(StepLayout(starts, counts, starts + counts, block_offsets, blocks), rows)
+    outputs = [backend.attend(0, *inputs, extras)[:tokens] for _ in range(2)]
+    return [*outputs, backend.faults[:tokens] != 0]
+
+
+CASES = {
+    "dot edges": dot_edges,
+    "linear, one token": partial(linear, tokens=1, rows=72, columns=1024, bias=True),
+    "linear, odd sizes": partial(linear, tokens=70, rows=33, columns=77),
+    "linear, many tokens": partial(linear, tokens=1100, rows=144, columns=208),
+    "linear, fp8": partial(linear, tokens=3, rows=80, columns=320, fp8=True),
+    "gated": partial(gated, tokens=5),
+    "gated, many tokens": partial(gated, tokens=1100),
+    "gated, fp8, many tokens": partial(gated, tokens=1100, fp8=True),
+    "norms": partial(norms, width=4096),
+    "norms, odd width": partial(norms, width=577),
+    "softmax router": partial(route, experts=40, routing=Routing(8, normalize=True), biased=False),
+    "grouped router": partial(
+        route, experts=60, routing=Routing(6, "softmax", False, 16, 3, 2), biased=False
+    ),
+    "biased router": partial(
+        route, experts=256, routing=Routing(8, "sigmoid", True, 2.5, 8, 4, 2), biased=True
+    ),
+    "experts": partial(experts, tokens=4),
+    "experts, many tokens": partial(experts, tokens=150),
+    "experts, fp8": partial(experts, tokens=40, fp8=True),
+    "sampler": sampler,
+    "attention": partial(attention, shape=AttentionShape(1, 4, 2, 128, 0.09), block_size=64, normed=True),
+    "attention, odd sizes": partial(attention, shape=AttentionShape(1, 3, 1, 80, 0.11), block_size=16),
+    "latent attention": partial(attention, shape=AttentionShape(1, 2, 1, 64, 0.07, 512), block_size=64),
+}

@@ -1,0 +1,44 @@
+"""Every GPU kernel gives the bits of its CPU twin."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from samebits.kernels.cpu.kernels import CpuKernels
+from samebits.kernels.cuda.kernels import CudaKernels
+from samebits.kernels.stock.kernels import StockKernels
+from tests.cuda.cases import CASES
+from tests.support.bits import assert_same_bits, same_bits
+
+CPU = torch.device("cpu")
+
+
+def assert_cpu_agrees(name, results):
+    for result, expected in zip(results, CASES[name](CpuKernels(CPU)), strict=True):
+        assert_same_bits(result, expected)
+
+
+@pytest.fixture(scope="module")
+def interpreted(tmp_path_factory):
+    path = tmp_path_factory.mktemp("interpreted") / "results.pt"
+    subprocess.run([sys.executable, "-m", "tests.cuda.interpreted", path], check=True)
+    return torch.load(path)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", CASES)
+def test_on_a_gpu(name):
+    assert_cpu_agrees(name, CASES[name](CudaKernels(torch.device("cuda"))))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CASES)
+def test_in_the_interpreter(name, interpreted):
+    assert_cpu_agrees(name, interpreted[name])
+
+
+def test_the_cases_can_tell_another_arithmetic():
+    case = CASES["linear, many tokens"]
+    assert not same_bits(case(StockKernels(CPU))[0], case(CpuKernels(CPU))[0])

@@ -1,0 +1,39 @@
+"""Every GPU kernel compiles without a GPU, to instructions whose results IEEE 754 fixes."""
+
+import importlib
+import json
+import pkgutil
+import re
+import subprocess
+import sys
+
+import pytest
+import triton
+
+import samebits.kernels.cuda
+from tests.cuda.offline import SHARED_BYTES
+
+INEXACT = re.compile(r"\S*(?:\.approx|div\.full|\.ftz)\S*")
+SLOW = pytest.mark.slow
+
+
+def launched_kernels():
+    """The kernels that are launched, as opposed to called, are those that wait for the one before."""
+    for module in pkgutil.iter_modules(samebits.kernels.cuda.__path__, "samebits.kernels.cuda."):
+        for name, value in vars(importlib.import_module(module.name)).items():
+            if isinstance(value, triton.JITFunction) and "    follow_previous()" in value.src:
+                yield name
+
+
+@pytest.mark.parametrize("capability", [90, *(pytest.param(other, marks=SLOW) for other in (80, 89, 100))])
+def test_kernels_compile_to_exact_instructions(capability, tmp_path):
+    subprocess.run([sys.executable, "-m", "tests.cuda.offline", str(capability), tmp_path], check=True)
+    kernels = [json.loads(path.read_text()) for path in tmp_path.iterdir()]
+    control = [kernel for kernel in kernels if kernel["name"] == "careless_divide"]
+    assert INEXACT.search(control[0]["ptx"])
+
+    kernels.remove(control[0])
+    assert {kernel["name"] for kernel in kernels} == set(launched_kernels())
+    for kernel in kernels:
+        assert not INEXACT.findall(kernel["ptx"]), kernel["name"]
+        assert kernel["shared"] <= SHARED_BYTES[capability], kernel["name"]
