@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 class RankActor:
     def __init__(self, addresses: wire.Addresses) -> None:
-        self._inbox = wire.bind_inbox(zmq.Context.instance(), addresses.orders)
+        self._inbox: zmq.Socket[bytes] = wire.bind_inbox(zmq.Context.instance(), addresses.orders)
         self._outbox = wire.Outbox(addresses.reports)
         package_logger = logging.getLogger("samebits")
         package_logger.handlers = [_LogToFront(self._outbox)]

@@ -62,7 +62,7 @@ class Outbox:
     """Never blocks and never drops. Any thread may send, since any thread may log."""
 
     def __init__(self, address: str) -> None:
-        self._socket = zmq.Context.instance().socket(zmq.PUSH)
+        self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.PUSH)
         self._socket.setsockopt(zmq.SNDHWM, 0)
         self._socket.connect(address)
         self._lock = threading.Lock()

@@ -45,7 +45,7 @@ class Reply:
             if include_usage:
                 yield _event(encode(self._envelope | {"choices": [], "usage": self._usage()}))
         except SamebitsError as error:
-            yield _event(explain(error).body)  # the status has been sent already
+            yield _event(bytes(explain(error).body))  # the status has been sent already
         yield _event(b"[DONE]")
 
     def _usage(self) -> Json:
@@ -61,5 +61,5 @@ class Reply:
         }
 
 
-def _event(data: bytes | memoryview) -> bytes:
+def _event(data: bytes) -> bytes:
     return b"data: %b\n\n" % data
