@@ -28,12 +28,8 @@ from tests.support.checkpoints import (
 
 LIMIT = 1.25
 TOKENS = random_tokens(600)  # more than one chunk of keys, and more than the scaled ropes' original length
-TEXT = (
-    "The lighthouse keeper kept two logs. In the first she wrote the wind, the tide and the ships that "
-    "passed. In the second she worked out sums: 17 * 23 = 391, and 391 - 58 = 333. When the inspector asked "
-    "why, she said that an answer is only worth keeping if someone else can get it again.\n\n"
-    "def mean(values):\n    return sum(values) / len(values)\n"
-)
+# Long, because with experts the error is noisy: over 50 tokens, Granite's ratio ranges from 0.7 to 1.6.
+TEXT = Path(__file__).with_name("passage.txt").read_text()
 
 
 class Reference:

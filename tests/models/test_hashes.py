@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from samebits.workers.checkpoints import hashing
 from samebits.workers.checkpoints.digest import Digest
 from samebits.workers.checkpoints.dummy import DummyWeights
 from samebits.workers.checkpoints.rows import FP8, Rows
@@ -12,7 +13,7 @@ from tests.support.bits import assert_same_bits, same_bits
 from tests.support.checkpoints import read_tensors, tiny_checkpoint, write_tensors
 
 CPU = torch.device("cpu")
-# More than one chunk, and rows that are no whole number of words.
+# Its rows are no whole number of words.
 MATRIX = Rows.whole("a.up_proj.weight", 700, 301)
 # Stored, then dummy. Recorded answers depend on these.
 DIGESTS = {
@@ -38,6 +39,15 @@ def dummy(part, dtype=torch.bfloat16):
 def test_every_device_gets_these_digests(family, device):
     models = [load(tiny_checkpoint(family), dummy=dummy, device=device) for dummy in (False, True)]
     assert tuple(model.weights_digest for model in models) == DIGESTS[family]
+
+
+def test_the_chunk_size_changes_nothing(monkeypatch):
+    values = dummy(MATRIX)
+    expected = digest((MATRIX, values))
+    monkeypatch.setattr(hashing, "_CPU_CHUNK_WORDS", 1000)
+    assert len(list(hashing.chunks(700, 76, CPU))) > 1
+    assert_same_bits(dummy(MATRIX), values)
+    assert digest((MATRIX, values)) == expected
 
 
 def test_digests_of_shares_add_up():

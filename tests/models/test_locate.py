@@ -92,10 +92,11 @@ def test_offline_a_cached_copy_is_used(monkeypatch):
         ("owner/gated", "is gated. Ask for access"),
         ("/no/such/folder", "Check the path"),
         ("./nowhere", "Check the path"),
+        pytest.param("x" * 300, "Check the path", id="too long"),
     ],
 )
 def test_a_wrong_name_is_refused(model, message):
-    with pytest.raises(StartupError, match=f"{model} .*{message}"):
+    with pytest.raises(StartupError, match=f"{model}.*{message}"):
         locate(model, weights=True)
 
 

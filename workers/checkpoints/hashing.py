@@ -14,8 +14,8 @@ _STEP = 0x9E3779B97F4A7C15 - (1 << 64)
 _ROUNDS = ((30, 0xBF58476D1CE4E5B9 - (1 << 64)), (27, 0x94D049BB133111EB - (1 << 64)))
 _LAST_SHIFT = 31
 
-# A CPU wants its chunk to stay in cache, and a GPU wants few launches.
-_CPU_CHUNK_WORDS = 1 << 15
+# Large enough that waking threads or launching kernels costs little beside the work.
+_CPU_CHUNK_WORDS = 1 << 20
 _GPU_CHUNK_WORDS = 1 << 24
 
 

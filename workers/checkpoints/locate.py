@@ -28,6 +28,15 @@ _SMALL_FILES = [
 
 def locate(model: str, *, weights: bool) -> Path:
     """`model` is a folder or a Hugging Face name. Weights are downloaded only if `weights` is set."""
+    try:
+        return _locate(model, weights)
+    except OSError as error:
+        raise StartupError(
+            f"Cannot read {model}: {error.strerror}. Check the path and permissions."
+        ) from None
+
+
+def _locate(model: str, weights: bool) -> Path:
     folder = Path(model).expanduser()
     if folder.is_file():
         raise StartupError(f"{model} is a file. Give the folder that holds {CONFIG} and the weights.")

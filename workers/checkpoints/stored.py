@@ -75,7 +75,7 @@ class StoredWeights:
         return self._gather(parts, scales, rows)
 
     def _gather(self, parts: Sequence[Rows], out: Tensor, rows: Callable[[Place, range], Tensor]) -> Tensor:
-        for part, target in zip(parts, out.split([len(part.span) for part in parts]), strict=True):
+        for part, target in zip(parts, torch.split(out, [len(part.span) for part in parts]), strict=True):
             place, span = self._place(part), part.span
             values = rows(place, range(span.start + place.first_row, span.stop + place.first_row, span.step))
             # Casting on the host gives every device the same bits.
@@ -119,7 +119,7 @@ def _open_tensors(paths: list[Path]) -> dict[str, Any]:
     for path in paths:
         check_readable(path)
         try:
-            file = safe_open(path, framework="pt")
+            file: Any = safe_open(path, framework="pt")
         except SafetensorError as error:
             raise StartupError(f"{path} is truncated or damaged ({error}). Download it again.") from None
         names = file.keys()
