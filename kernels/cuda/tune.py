@@ -186,9 +186,7 @@ def write_table(table: dict[Product, list[Tile]]) -> None:
     lines = []
     for product, tiles in table.items():
         fields = {k: v for k, v in product._asdict().items() if v != Product._field_defaults.get(k)}
-        lines.append(
-            json.dumps({"product": fields, "tiles": [list(map(int, astuple(tile))) for tile in tiles]})
-        )
+        lines.append(json.dumps({"product": fields, "tiles": list(map(astuple, tiles))}))
     TABLE.write_text("[\n" + ",\n".join(lines) + "\n]\n")
 
 
