@@ -15,7 +15,7 @@ from ray._private import ray_constants
 
 # Tokens travel over ZeroMQ, so the store holds next to nothing. Ray's least is 75 MiB.
 _OBJECT_STORE_BYTES = 80 << 20
-# Ray adds up to 85 bytes to this for its sockets, whose paths may have 107.
+# A socket's path may have 107 bytes, and Ray's are up to 86 longer than the temporary root.
 _LONGEST_TEMP_ROOT = 20
 
 
@@ -64,7 +64,7 @@ def _start(scratch: str, worker_environment: dict[str, str]) -> None:
         include_dashboard=False,
         logging_level=logging.ERROR,
         runtime_env={"env_vars": worker_environment},
-        _temp_dir=scratch,
+        _temp_dir=f"{scratch}/ray",  # not `scratch` itself: Ray opens this one to every user
         _system_config={
             "enable_worker_prestart": False,
             "prestart_worker_first_driver": False,
@@ -75,12 +75,15 @@ def _start(scratch: str, worker_environment: dict[str, str]) -> None:
 
 def _stop(daemons: set[psutil.Process]) -> None:
     """Ray does not wait for its workers to go, and stops nothing if its start was interrupted."""
+    started = ray.is_initialized()
     family = list(daemons)
-    for daemon in daemons:
+    for process in family:
         with suppress(psutil.NoSuchProcess):
-            family += daemon.children(recursive=True)
+            if not started:
+                process.suspend()  # or it could have a child between being listed and being killed
+            family += process.children()
     try:
-        if ray.is_initialized():
+        if started:
             ray.shutdown()
     finally:
         for process in family:
