@@ -40,6 +40,11 @@ class Walk:
         return power_of_two(self.size)
 
     @property
+    def merge_stages(self) -> int:
+        """Partial states are loaded ahead only where a few fit in shared memory."""
+        return 3 if self.lanes * self.padded_size <= 8192 else 1
+
+    @property
     def block_rows(self) -> int:
         """The cache is read as rows of `size + extra` elements."""
         return self.block_size * (1 if self.extra else 2 * self.kv_heads)
@@ -219,7 +224,9 @@ def attend(
                 if tl.atomic_add(arrived, 1, sem="acq_rel") == chunks - 1:
                     tl.store(arrived, 0)
                     merged = _empty(WALK)
-                    for partial in tl.range(first_partial, first_partial + chunks, num_stages=3):
+                    for partial in tl.range(
+                        first_partial, first_partial + chunks, num_stages=WALK.merge_stages
+                    ):
                         tops, totals, sums = _partial_places(partials, partial, WALK)
                         merged = _merge(merged, (tl.load(tops), tl.load(totals), tl.load(sums, inside, 0.0)))
                     _store_output(target, merged, inside)
