@@ -23,6 +23,10 @@ class EngineConfig:
     enable_prefix_caching: bool = True
     enforce_eager: bool = False
     load_format: Literal["auto", "dummy"] = "auto"
+    tensor_parallel_size: int = 1
+    data_parallel_size: int = 1
+    enable_expert_parallel: bool = False
+    expert_placement_strategy: Literal["linear", "round_robin"] = "linear"
 
     def __post_init__(self) -> None:
         if not self.model:
@@ -31,10 +35,16 @@ class EngineConfig:
             raise StartupError(f"--device must be cpu or cuda, not {self.device!r}.")
         if self.load_format not in ("auto", "dummy"):
             raise StartupError(f"--load-format must be auto or dummy, not {self.load_format!r}.")
+        if (placement := self.expert_placement_strategy) not in ("linear", "round_robin"):
+            raise StartupError(
+                f"--expert-placement-strategy must be linear or round_robin, not {placement!r}."
+            )
         share = self.gpu_memory_utilization
         if not (isinstance(share, int | float) and 0 < share <= 1):
             raise StartupError(f"--gpu-memory-utilization must be above 0 and at most 1, not {share!r}.")
         _check_count("--max-num-seqs", self.max_num_seqs)
+        _check_count("--tensor-parallel-size", self.tensor_parallel_size)
+        _check_count("--data-parallel-size", self.data_parallel_size)
         for flag, value in (
             ("--block-size", self.block_size),
             ("--max-model-len", self.max_model_len),

@@ -7,6 +7,7 @@ import torch
 from samebits.workers.config import EngineConfig
 from samebits.workers.execution.runner import Flight
 from samebits.workers.messages import EngineStats, Request, Update
+from samebits.workers.parallel.seat import Seat
 from samebits.workers.scheduling.blocks import BlockPool
 from samebits.workers.scheduling.scheduler import Caching, Scheduler
 from samebits.workers.startup import start
@@ -16,7 +17,7 @@ from samebits.workers.validation import check_request
 class Engine:
     """Call `step` while it is `busy`, from one thread at a time. The same calls give the same steps."""
 
-    def __init__(self, config: EngineConfig) -> None:
+    def __init__(self, config: EngineConfig, seat: Seat | None = None) -> None:
         self.runner, selection, self.info = start(config)
         capacity = self.runner.attention.capacity
         caching: Caching = "prompts" if selection.decode_differs else "all"
@@ -51,6 +52,12 @@ class Engine:
     def abort(self, request_id: int) -> None:
         """The request gets no further update. An id that is not open is ignored."""
         self.scheduler.abort(request_id)
+
+    def heard(self, number: int) -> None:
+        """With EP, call this for each numbered message to the group, after its adds and aborts."""
+
+    def follow(self) -> None:
+        """What a rank other than its replica's leader does, until the leader closes."""
 
     def step(self) -> list[Update]:
         """Launch the next step, then return the updates of the one before, so that a GPU never waits."""

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 FinishReason = Literal["stop", "length", "error"]
+AllReduce = Literal["off", "symm_mem", "nccl", "gloo"]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -65,7 +66,8 @@ class EngineInfo:
     max_model_len: int
     vocab_size: int
     eos_token_ids: tuple[int, ...]
-    weight_bytes: int
+    weight_bytes: int  # of this rank
+    all_reduce: AllReduce = "off"  # how floats are added across ranks
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
