@@ -16,8 +16,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parse(sys.argv[1:] if argv is None else argv)
     _log_to_stderr()
     try:
-        config = engine_config(args.model, **{name: getattr(args, name) for name in ENGINE_OPTIONS})
-        status: int = args.run(config, args)
+        status: int = args.run(configure(args), args)
     except SamebitsError as error:
         print(f"samebits: error: {error}", file=sys.stderr)
         return 1
@@ -41,6 +40,11 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         _add_engine_arguments(command)
         command.set_defaults(run=run)
     return parser.parse_args([_hyphenated(word) for word in argv])
+
+
+def configure(args: argparse.Namespace) -> EngineConfig:
+    options = {name: value for name, value in vars(args).items() if name in ENGINE_OPTIONS}
+    return engine_config(args.model, **options)
 
 
 def _hyphenated(word: str) -> str:

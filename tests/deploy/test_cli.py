@@ -5,8 +5,7 @@ import sys
 import pytest
 
 from samebits import StartupError
-from samebits.deploy.cli import parse
-from samebits.deploy.options import ENGINE_OPTIONS, engine_config
+from samebits.deploy.cli import configure, parse
 from samebits.workers.config import EngineConfig
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.server import REPOSITORY, Server
@@ -19,8 +18,7 @@ def plain_environment(monkeypatch):
 
 
 def configured(*flags, command="serve"):
-    args = parse([command, "my_model", *flags])
-    return engine_config(args.model, **{name: getattr(args, name) for name in ENGINE_OPTIONS})
+    return configure(parse([command, "my_model", *flags]))
 
 
 @pytest.mark.parametrize("command", ["serve", "bench"])

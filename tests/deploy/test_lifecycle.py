@@ -74,7 +74,8 @@ def test_a_dead_worker_fails_open_requests_and_health_and_sigterm_leaves_no_proc
 @pytest.mark.parametrize("process_name", ["gcs_server", "raylet", "ray::RankActor"])
 def test_ctrl_c_during_start_up_leaves_no_process(process_name):
     with tiny_server() as server:
-        wait_for(lambda: server.named(process_name), process_name)
+        wait_for(lambda: server.named(process_name) or server.process.poll() is not None, process_name)
+        assert server.process.poll() is None, server.log
         server.press_ctrl_c()
         server.process.wait(PATIENCE)
         assert server.processes() == []
