@@ -3,7 +3,7 @@
 Every output is one tensor-core sum over the whole depth in ascending order, so the tile changes only time.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -14,7 +14,15 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from samebits.kernels import arithmetic
 from samebits.kernels.cuda.elementary import over_one_plus_exp
-from samebits.kernels.cuda.launch import Constants, ceil_div, follow_previous, hardware, launch, power_of_two
+from samebits.kernels.cuda.launch import (
+    HOPPER,
+    Constants,
+    ceil_div,
+    follow_previous,
+    hardware,
+    launch,
+    power_of_two,
+)
 from samebits.kernels.cuda.routing import ExpertGroups
 from samebits.kernels.cuda.tiles import Tile
 from samebits.kernels.interface import Matrix
@@ -39,6 +47,7 @@ class _Form:
     weight_by_tma: bool
     persistent: bool
     threads: int
+    drained: bool  # each step waits for its product, because the weights pass through registers
 
     @property
     def outputs(self) -> int:
@@ -132,6 +141,11 @@ def _multiply(
         if scales is not None:
             weights = _dequantize(weights, scales, rows, at, depth)
         sums = tl.dot(weights, inputs.T, sums) if FORM.swapped else tl.dot(inputs, weights.T, sums)
+        if FORM.drained:
+            # Triton 3.6 refills a left operand's registers while the tensor core may still be reading them:
+            # https://github.com/triton-lang/triton/issues/9433
+            wait: tl.constexpr = "wgmma.wait_group.sync.aligned 0; mov.b32 $0, 0;"
+            tl.inline_asm_elementwise(wait, "=r", [], tl.int32, is_pure=False, pack=1)
     if FORM.swapped:
         sums = sums.T
     if FORM.parts == 2:
@@ -266,8 +280,15 @@ def _prepare(weight: Matrix, tile: Tile, gated: bool, x_by_tma: bool) -> tuple[_
     tma = tile.tma and hardware().has_tma and _suits_tma(values)
     parts = 2 if gated else 1
     ragged = weight.columns % tile.depth != 0
-    sizes = tile.tokens, tile.rows, tile.depth
-    form = _Form(*sizes, tile.swapped, parts, ragged, tma and x_by_tma, tma, tile.persistent, 32 * tile.warps)
+    through_registers = tile.swapped and (weight.scales is not None or (gated and tma))
+    form = _Form(
+        *(tile.tokens, tile.rows, tile.depth, tile.swapped, parts, ragged),
+        x_by_tma=tma and x_by_tma,
+        weight_by_tma=tma,
+        persistent=tile.persistent,
+        threads=32 * tile.warps,
+        drained=through_registers and hardware().capability == HOPPER,
+    )
     if not tma:
         return form, values
     stack = values.view(-1, weight.rows // parts, weight.columns)
@@ -285,6 +306,8 @@ def dense_product(
 ) -> Tensor:
     """[tokens, columns] by a matrix, or [tokens, heads, columns] by a stack of one matrix a head."""
     tokens = len(x)
+    if dtype == torch.float32 and tile.persistent:
+        tile = replace(tile, persistent=False)  # the wider output leaves no shared memory for the next tile
     heads, head_stride = (x.shape[1], x.stride(1)) if x.ndim == 3 else (1, 0)
     form, source = _prepare(weight, tile, gated, x.ndim == 2 and tokens > 0 and _suits_tma(x))
     width = weight.rows // form.parts

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from samebits.kernels.attention.base import AttentionShape
-from samebits.kernels.cuda.launch import HOPPER, hardware, power_of_two
+from samebits.kernels.cuda.launch import HOPPER, hardware
 
 TABLE = Path(__file__).with_name("tiles.json")
 # A step uses the tile of the first of these that holds it, or of the last.
@@ -84,10 +84,11 @@ class AttentionTile:
 
 
 def attention_tile(shape: AttentionShape, *, decode: bool) -> AttentionTile:
-    size = power_of_two(shape.latent_size or shape.head_size)
+    wide = (shape.latent_size or shape.head_size) > 128
     if hardware().capability != HOPPER:
-        return AttentionTile(16 if decode or size > 128 else 64, 4, 1 if size > 128 else 2)
-    if size > 128:
-        few = decode and shape.heads // shape.kv_heads <= 16
-        return AttentionTile(16, 8, 5, tma=True) if few else AttentionTile(64, 8, 3, tma=True)
-    return AttentionTile(16, 4, 5, programs=3) if decode else AttentionTile(64, 4, 3, tma=True)
+        return AttentionTile(16 if decode or wide else 64, 4, 1 if wide else 2)
+    if wide:
+        return AttentionTile(16, 8, 5, tma=True) if decode else AttentionTile(64, 8, 3, tma=True)
+    if not decode:
+        return AttentionTile(64, 4, 5, tma=True)
+    return AttentionTile(8 if shape.heads <= 8 * shape.kv_heads else 16, 4, 5, programs=3)

@@ -69,7 +69,9 @@ def test_add_norm(kernels):
     assert_rows_close(normed, expected * (expected.square().mean(-1, True) + 0.5).rsqrt() * exact(gain))
 
 
-def test_the_batch_shows_in_logits(kernels):
+def test_the_batch_shows_in_logits():
+    kernels = kernel_set(torch.device("cpu"), invariant=False)  # on a GPU, it does for only some shapes
+    torch.manual_seed(0)
     x, (matrix, _) = normal(300, 2048), weight(kernels, 256, 2048, fp8=False)
     alone = torch.cat([kernels.linear(row, matrix, torch.float32) for row in x[:8].split(1)])
     assert not same_bits(kernels.linear(x, matrix, torch.float32)[:8], alone)

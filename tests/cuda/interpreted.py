@@ -97,8 +97,9 @@ def patch_language_once():
 
 def main(path):
     triton.runtime.driver.set_active(AbsentGpu(90))
-    # The interpreter has no inline assembly, so kernels take their form for older GPUs.
+    # Inline assembly only waits and prefetches, and the interpreter has none.
     tl.target_info.cuda_capability_geq = lambda *version: False
+    Builder.create_inline_asm = lambda *call: types.SimpleNamespace(get_result=lambda index: None)
     interpreter._convert_float = convert
     Builder.create_dot, Builder.create_fma = dot, fma
     Builder.create_maxnumf = lambda self, a, b: self.binary_op(a, b, np.fmax)
