@@ -6,16 +6,16 @@ import signal
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from datetime import date
 from typing import Any, Self, cast
 
 from tqdm import tqdm
 
 from samebits.cluster.text.answer import Answer
 from samebits.cluster.text.chat import Message
+from samebits.cluster.text.intake import load_intake
 from samebits.cluster.text.params import SamplingParams
 from samebits.cluster.text.tokenizer import Prompt
-from samebits.deploy.options import engine_config, load_intake
+from samebits.deploy.options import from_keywords
 from samebits.deploy.outputs import RequestOutput, request_output
 from samebits.kernels.errors import RequestError, SamebitsError
 from samebits.workers.engine import Engine
@@ -28,18 +28,11 @@ Params = SamplingParams | Sequence[SamplingParams] | None
 
 
 class LLM:
-    """A model in this process. `engine_options` are the command line's engine flags, as keywords."""
+    """A model in this process. `options` are the command line's flags, as keywords."""
 
-    def __init__(
-        self,
-        model: str | os.PathLike[str],
-        *,
-        skip_tokenizer_init: bool = False,
-        chat_template_date: date | str | None = None,
-        **engine_options: Any,
-    ) -> None:
-        config = engine_config(os.fspath(model), **engine_options)
-        self._intake = load_intake(config.model, skip_tokenizer_init, chat_template_date)
+    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        config, front, _ = from_keywords(os.fspath(model), **options)
+        self._intake = load_intake(config.model, front)
         engine = Engine(config)
         self.info: EngineInfo = engine.info
         self._engine: Engine | None = engine

@@ -1,25 +1,47 @@
-"""From flags, keywords and vLLM's environment variables to what the engine and the text layer take."""
+"""From flags, keywords and vLLM's environment variables to what the engine, the front and the fleet take."""
 
+import argparse
 import os
 from dataclasses import fields
-from datetime import date
-from typing import Any
+from typing import Any, NamedTuple
 
-from samebits.cluster.text.intake import Intake
+from samebits.cluster.fleet_options import FleetOptions
+from samebits.cluster.front_options import FrontOptions
 from samebits.kernels.errors import StartupError
-from samebits.workers.checkpoints.locate import locate
 from samebits.workers.config import EngineConfig
 
 ENGINE_OPTIONS = tuple(field.name for field in fields(EngineConfig) if field.name != "model")
+_FRONT_OPTIONS = tuple(field.name for field in fields(FrontOptions))
+_FLEET_OPTIONS = tuple(field.name for field in fields(FleetOptions))
+_ALL_OPTIONS = ENGINE_OPTIONS + _FRONT_OPTIONS + _FLEET_OPTIONS
 
 
-def engine_config(model: str, **options: Any) -> EngineConfig:
-    """An option that is None counts as not given."""
-    if unknown := sorted(options.keys() - ENGINE_OPTIONS):
-        raise StartupError(
-            f"There is no option `{unknown[0]}`. The engine's are {', '.join(ENGINE_OPTIONS)}."
-        )
-    given = {name: value for name, value in options.items() if value is not None}
+class Options(NamedTuple):
+    engine: EngineConfig
+    front: FrontOptions
+    fleet: FleetOptions
+
+
+def from_keywords(model: str, **keywords: Any) -> Options:
+    """A keyword that is None counts as not given."""
+    if unknown := sorted(keywords.keys() - _ALL_OPTIONS):
+        raise StartupError(f"There is no option `{unknown[0]}`. There are {', '.join(_ALL_OPTIONS)}.")
+
+    def given(names: tuple[str, ...]) -> dict[str, Any]:
+        return {name: keywords[name] for name in names if keywords.get(name) is not None}
+
+    return Options(
+        _engine_config(model, given(ENGINE_OPTIONS)),
+        FrontOptions(**given(_FRONT_OPTIONS)),
+        FleetOptions(**given(_FLEET_OPTIONS)),
+    )
+
+
+def from_flags(args: argparse.Namespace) -> Options:
+    return from_keywords(args.model, **{k: value for k, value in vars(args).items() if k in _ALL_OPTIONS})
+
+
+def _engine_config(model: str, given: dict[str, Any]) -> EngineConfig:
     if "invariant" not in given and (switch := os.environ.get("VLLM_BATCH_INVARIANT")):
         if switch not in ("0", "1"):
             raise StartupError(f"VLLM_BATCH_INVARIANT is {switch!r}. Set it to 0 or 1.")
@@ -27,14 +49,3 @@ def engine_config(model: str, **options: Any) -> EngineConfig:
     if backend := os.environ.get("VLLM_ATTENTION_BACKEND"):
         given.setdefault("attention_backend", backend)
     return EngineConfig(model=model, **given)
-
-
-def load_intake(model: str, skip_tokenizer_init: bool, chat_template_date: date | str | None) -> Intake:
-    if isinstance(chat_template_date, str):
-        try:
-            chat_template_date = date.fromisoformat(chat_template_date)
-        except ValueError:
-            raise StartupError(
-                f"The chat template's date is {chat_template_date!r}. Write it as YYYY-MM-DD."
-            ) from None
-    return Intake(None if skip_tokenizer_init else locate(model, weights=False), chat_template_date)

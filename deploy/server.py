@@ -1,6 +1,5 @@
 """`samebits serve`: a port, an embedded Ray, the replicas and uvicorn, started in that order."""
 
-import argparse
 import asyncio
 import ipaddress
 import logging
@@ -9,41 +8,31 @@ import signal
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 
 import uvicorn
 import uvloop
 
 from samebits.cluster.embedded_ray import embedded_ray
-from samebits.cluster.http.app import Service, create_app
-from samebits.cluster.router import start_router
-from samebits.cluster.text.intake import Intake
-from samebits.deploy.options import load_intake
+from samebits.cluster.http.app import create_app
+from samebits.deploy.options import Options
+from samebits.deploy.service import Prepared, open_service, prepare
 from samebits.kernels.errors import StartupError
-from samebits.workers.checkpoints.locate import locate
-from samebits.workers.config import EngineConfig
-from samebits.workers.models.spec import read_spec
 
 logger = logging.getLogger(__name__)
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
-def serve(config: EngineConfig, args: argparse.Namespace) -> int:
-    with _listen(args.host, args.port) as listener:
-        if not args.api_key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
-            logger.warning("Anyone who can reach %s can use this server. Set --api-key.", args.host)
-        # What can be refused is refused before Ray starts, and a download shows its progress here.
-        folder = locate(config.model, weights=False)
-        read_spec(folder)
-        intake = load_intake(str(folder), args.skip_tokenizer_init, args.chat_template_date)
-        if config.load_format != "dummy":
-            folder = locate(config.model, weights=True)
+def serve(options: Options, host: str, port: int) -> int:
+    with _listen(host, port) as listener:
+        if not options.front.api_key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
+            logger.warning("Anyone who can reach %s can use this server. Set --api-key.", host)
+        prepared = prepare(options)
         logger.info("Starting Ray and the engine.")
         with embedded_ray():
             try:
                 with suppress(asyncio.CancelledError):
-                    uvloop.run(_run(replace(config, model=str(folder)), args, intake, listener))
+                    uvloop.run(_run(prepared, listener))
             finally:
                 for number in _STOP_SIGNALS:  # another Ctrl-C must not cut the clean-up short
                     signal.signal(number, signal.SIG_IGN)
@@ -64,19 +53,16 @@ def _listen(host: str, port: int) -> socket.socket:
         ) from None
 
 
-async def _run(
-    config: EngineConfig, args: argparse.Namespace, intake: Intake, listener: socket.socket
-) -> None:
+async def _run(prepared: Prepared, listener: socket.socket) -> None:
     """Runs until a signal cancels it."""
     _cancel_on_signal()
     http: asyncio.Task[None] | None = None
     try:
-        async with start_router(config) as router:
-            name = args.served_model_name or args.model
-            service = Service(model=args.model, served_name=name, intake=intake, router=router)
+        async with open_service(prepared) as service:
+            name = service.served_name
             server = _Uvicorn(
                 uvicorn.Config(
-                    create_app(service, args.api_key),
+                    create_app(service),
                     lifespan="off",
                     log_level="warning",
                     timeout_keep_alive=75,  # longer than clients keep an idle connection, so they close first

@@ -1,7 +1,8 @@
 """The engine's options, shared by the command line and `LLM`."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from samebits.kernels.errors import StartupError
 
@@ -27,6 +28,8 @@ class EngineConfig:
     data_parallel_size: int = 1
     enable_expert_parallel: bool = False
     expert_placement_strategy: Literal["linear", "round_robin"] = "linear"
+    logprobs_mode: Literal["raw_logprobs", "processed_logprobs"] = "raw_logprobs"
+    speculative_config: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
         if not self.model:

@@ -22,6 +22,12 @@ class Sampling:
     # How many best tokens to report beside each token's own logprob. None reports nothing.
     logprobs: int | None = None
     prompt_logprobs: int | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: tuple[tuple[int, float], ...] = ()  # (token id, bias), each id once
+    min_tokens: int = 0  # no stop token is drawn until the answer is this long
+    grammar: str | None = None  # llguidance's form of what the answer must match
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +35,9 @@ class Request:
     id: int
     prompt: list[int]
     sampling: Sampling
+    # The start of the answer, if another replica gave it. The updates go on from there.
+    answered: tuple[int, ...] = ()
+    cache_salt: str | None = None  # only requests with the same salt share cached blocks
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,6 +9,7 @@ from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
+from samebits.cluster.front_options import FrontOptions
 from samebits.cluster.http.auth import RequireKey
 from samebits.cluster.http.bodies import Body, ChatBody, CompletionBody
 from samebits.cluster.http.choices import ChatChoices, Choices, CompletionChoices, Json
@@ -28,19 +29,23 @@ class Service:
     """All that the routes know. Whoever hosts the app starts the router and stops it."""
 
     model: str
-    served_name: str
+    front: FrontOptions
     intake: Intake
     router: Router
     created: int = field(default_factory=lambda: int(time.time()))
 
+    @property
+    def served_name(self) -> str:
+        return self.front.served_model_name or self.model
 
-def create_app(service: Service, api_key: str | None) -> FastAPI:
+
+def create_app(service: Service) -> FastAPI:
     # The pages that show the schema would load their scripts from the internet.
     app = FastAPI(title="samebits", docs_url=None, redoc_url=None)
     app.state.service = service
     app.include_router(routes)
     handle_errors(app)
-    if api_key:
+    if api_key := service.front.api_key:
         app.add_middleware(RequireKey, key=api_key)
     return app
 

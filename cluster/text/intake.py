@@ -7,11 +7,13 @@ from datetime import date
 from pathlib import Path
 from typing import Any
 
+from samebits.cluster.front_options import FrontOptions
 from samebits.cluster.text.answer import Answer
 from samebits.cluster.text.chat import ChatTemplate, Message, load_chat_template
 from samebits.cluster.text.params import SamplingParams, resolve
 from samebits.cluster.text.tokenizer import Prompt, Tokenizer
 from samebits.kernels.errors import RequestError
+from samebits.workers.checkpoints.locate import locate
 from samebits.workers.messages import EngineInfo, Request
 from samebits.workers.validation import check_request
 
@@ -66,3 +68,7 @@ class Intake:
         if self.tokenizer is None:
             raise RequestError("There is no tokenizer (--skip-tokenizer-init). Send token ids.", param)
         return self.tokenizer
+
+
+def load_intake(model: str, front: FrontOptions) -> Intake:
+    return Intake(None if front.skip_tokenizer_init else locate(model, weights=False), front.template_date)

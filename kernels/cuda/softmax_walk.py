@@ -72,11 +72,10 @@ def _cache_rows(table: tl.tensor, at: tl.tensor, end: tl.tensor, WALK: tl.conste
     if WALK.block_size >= _TILE:
         rows = tl.load(table + at // WALK.block_size) * WALK.block_rows + at % WALK.block_size
         return rows if WALK.by_tma else rows + tl.arange(0, _TILE)
-    else:
-        keys = at + tl.arange(0, _TILE)
-        return (
-            tl.load(table + keys // WALK.block_size, keys < end, 0) * WALK.block_rows + keys % WALK.block_size
-        )
+    keys = at + tl.arange(0, _TILE)
+    return (
+        tl.load(table + keys // WALK.block_size, keys < end, 0) * WALK.block_rows + keys % WALK.block_size
+    )
 
 
 @triton.jit
@@ -91,11 +90,10 @@ def _load_cached(
     """Rows past the `wanted` first may hold anything in the cache: that is finite, and their weight is 0."""
     if WALK.by_tma:
         return cache.load([rows, START])
-    else:
-        columns = START + tl.arange(0, WIDTH)[None, :]
-        row_size: tl.constexpr = WALK.size + WALK.extra
-        inside = (tl.arange(0, _TILE) < wanted)[:, None] & (columns < row_size)
-        return tl.load(cache + rows.to(tl.int64)[:, None] * row_size + columns, inside, 0.0)
+    columns = START + tl.arange(0, WIDTH)[None, :]
+    row_size: tl.constexpr = WALK.size + WALK.extra
+    inside = (tl.arange(0, _TILE) < wanted)[:, None] & (columns < row_size)
+    return tl.load(cache + rows.to(tl.int64)[:, None] * row_size + columns, inside, 0.0)
 
 
 @triton.jit
