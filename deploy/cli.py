@@ -1,11 +1,13 @@
 """The `samebits` command."""
 
 import argparse
+import asyncio
 import logging
 import sys
 from collections.abc import Sequence
 
 from samebits.deploy.bench import command as bench
+from samebits.deploy.endpoint_flags import add_endpoint_arguments
 from samebits.deploy.engine_flags import add_engine_arguments
 from samebits.deploy.fleet_flags import add_fleet_arguments
 from samebits.deploy.front_flags import add_front_arguments
@@ -18,7 +20,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parse(sys.argv[1:] if argv is None else argv)
     _log_to_stderr()
     try:
-        status: int = args.run(configure(args), args)
+        status: int = args.run(args)
     except SamebitsError as error:
         print(f"samebits: error: {error}", file=sys.stderr)
         return 1
@@ -34,12 +36,11 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, summary, add_arguments, run in (
         ("serve", "Serve a model over OpenAI's protocol.", _add_serve_arguments, _serve),
-        ("bench", "Measure offline throughput.", bench.add_arguments, bench.run),
+        ("smoke", "Check that a live endpoint gives the same bits.", add_endpoint_arguments, _smoke),
+        ("bench", "Measure offline throughput.", _add_bench_arguments, _bench),
     ):
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        command.add_argument("model", metavar="MODEL", help="a Hugging Face name or a folder")
         add_arguments(command)
-        add_engine_arguments(command)
         command.set_defaults(run=run)
     return parser.parse_args([_hyphenated(word) for word in argv])
 
@@ -53,18 +54,42 @@ def _hyphenated(word: str) -> str:
     return name.replace("_", "-") + equals + value if word.startswith("--") else word
 
 
+def _add_model_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a Hugging Face name or a folder")
+    add_engine_arguments(parser)
+
+
 def _add_serve_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("server").add_argument
     add("--host", default="127.0.0.1", help="default: %(default)s")
     add("--port", type=int, default=8000, help="0 takes a free one (default: %(default)s)")
     add_front_arguments(parser)
     add_fleet_arguments(parser)
+    _add_model_arguments(parser)
 
 
-def _serve(config: EngineConfig, args: argparse.Namespace) -> int:
-    from samebits.deploy.server import serve  # the other commands run without Ray and FastAPI
+def _add_bench_arguments(parser: argparse.ArgumentParser) -> None:
+    bench.add_arguments(parser)
+    _add_model_arguments(parser)
+
+
+# Each command imports its own libraries, so that the others start quickly, and run without them.
+
+
+def _serve(args: argparse.Namespace) -> int:
+    from samebits.deploy.server import serve
 
     return serve(from_flags(args), args.host, args.port)
+
+
+def _smoke(args: argparse.Namespace) -> int:
+    from samebits.deploy.smoke.report import smoke
+
+    return 0 if asyncio.run(smoke(args.url, args.api_key, args.model, args.timeout)) else 1
+
+
+def _bench(args: argparse.Namespace) -> int:
+    return bench.run(configure(args), args)
 
 
 def _log_to_stderr() -> None:

@@ -1,0 +1,1 @@
+"""`samebits smoke`: does a live endpoint give the same bits for the same request?"""
