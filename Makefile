@@ -3,7 +3,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PYTHON ?= .venv/bin/python
 INSTALLED = $(if $(filter .venv/bin/python,$(PYTHON)),.venv/installed)
 
-.PHONY: install run lint test test-slow test-gpu
+.PHONY: install run lint test test-slow test-gpu test-clients
 
 install: .venv/installed
 
@@ -33,3 +33,13 @@ test-slow: $(INSTALLED)
 test-gpu: $(INSTALLED)
 	$(PYTHON) -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "torch sees no GPU.")'
 	$(PYTHON) -m pytest -m gpu $(ARGS)
+
+# These clients pin libraries of their own, so they get a virtual environment of their own.
+.venv-clients/installed: tests/clients/requirements.txt
+	test -x .venv-clients/bin/python || python3 -m venv .venv-clients
+	.venv-clients/bin/python -m pip install torch==2.13.0
+	.venv-clients/bin/python -m pip install -r tests/clients/requirements.txt
+	touch $@
+
+test-clients: $(INSTALLED) .venv-clients/installed
+	SAMEBITS_CLIENTS=.venv-clients $(PYTHON) -m pytest -m clients $(ARGS)
