@@ -6,46 +6,52 @@ import secrets
 import site
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
-import psutil
 import ray
 from ray._private import ray_constants
 
+from samebits.cluster.reaper import marking, reaper
+
 # Tokens travel over ZeroMQ, so the store holds next to nothing. Ray's least is 75 MiB.
-_OBJECT_STORE_BYTES = 80 << 20
+OBJECT_STORE_BYTES = 80 << 20
 # A socket's path may have 107 bytes, and Ray's are up to 86 longer than the temporary root.
 _LONGEST_TEMP_ROOT = 20
 
 
-def private_directory() -> tempfile.TemporaryDirectory[str]:
-    """One that only this user can enter, with a path short enough for Unix sockets."""
-    root = None if len(tempfile.gettempdir()) <= _LONGEST_TEMP_ROOT else "/tmp"
-    return tempfile.TemporaryDirectory(prefix="samebits-", dir=root, ignore_cleanup_errors=True)
+@contextmanager
+def embedded_ray() -> Iterator[None]:
+    """Ray's processes are set to die with the thread that enters this."""
+    with scratch_home() as scratch, _environment(confinement()):
+        real_home = {"HOME": str(Path.home())}  # where workers find the model and compile caches
+        with _environment(daemon_environment(scratch)):
+            _start(scratch, real_home)
+        try:
+            yield
+        finally:
+            ray.shutdown()
 
 
 @contextmanager
-def embedded_ray() -> Iterator[None]:
-    """Call it on the main thread: Ray's processes are set to die with the thread that started them."""
-    with private_directory() as scratch, _environment(_confinement()):
+def scratch_home() -> Iterator[str]:
+    """A private folder for Ray. On leaving it goes, with every process that has its `daemon_environment`."""
+    root = None if len(tempfile.gettempdir()) <= _LONGEST_TEMP_ROOT else "/tmp"
+    scratch = tempfile.mkdtemp(prefix="samebits-", dir=root)
+    # Ray does not wait for its workers to go, stops nothing if its start is interrupted, and leaves its
+    # agents behind if this process is killed.
+    with reaper(scratch):
         # Without this file in its home, Ray asks the clouds' metadata addresses where it runs.
         Path(scratch, "ray_bootstrap_config.yaml").write_text("{}\n")
-        scratch_home = {"HOME": scratch, "PYTHONUSERBASE": site.getuserbase()}
-        real_home = {"HOME": str(Path.home())}  # where workers find the model and compile caches
-        earlier, daemons = set(psutil.Process().children()), set()
-        try:
-            with _environment(scratch_home):
-                try:
-                    _start(scratch, real_home)
-                finally:
-                    daemons = set(psutil.Process().children()) - earlier
-            yield
-        finally:
-            _stop(daemons)
+        yield scratch
 
 
-def _confinement() -> dict[str, str]:
+def daemon_environment(scratch: str) -> dict[str, str]:
+    return {"HOME": scratch, "PYTHONUSERBASE": site.getuserbase()} | marking(scratch)
+
+
+def confinement() -> dict[str, str]:
+    """For Ray's processes and for those that connect to it."""
     return {
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
@@ -60,7 +66,7 @@ def _start(scratch: str, worker_environment: dict[str, str]) -> None:
     ray.init(
         address="local",
         resources={"TPU": 0},  # looking for TPUs can ask Google's metadata address
-        object_store_memory=_OBJECT_STORE_BYTES,
+        object_store_memory=OBJECT_STORE_BYTES,
         include_dashboard=False,
         logging_level=logging.ERROR,
         runtime_env={"env_vars": worker_environment},
@@ -73,25 +79,6 @@ def _start(scratch: str, worker_environment: dict[str, str]) -> None:
     )
 
 
-def _stop(daemons: set[psutil.Process]) -> None:
-    """Ray does not wait for its workers to go, and stops nothing if its start was interrupted."""
-    started = ray.is_initialized()
-    family = list(daemons)
-    for process in family:
-        with suppress(psutil.NoSuchProcess):
-            if not started:
-                process.suspend()  # or it could have a child between being listed and being killed
-            family += process.children()
-    try:
-        if started:
-            ray.shutdown()
-    finally:
-        for process in family:
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
-        psutil.wait_procs(family, timeout=5)
-
-
 @contextmanager
 def _environment(settings: Mapping[str, str]) -> Iterator[None]:
     before = {name: os.environ[name] for name in settings if name in os.environ}
@@ -102,3 +89,7 @@ def _environment(settings: Mapping[str, str]) -> Iterator[None]:
         for name in settings:
             del os.environ[name]
         os.environ.update(before)
+
+
+def private_directory() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="samebits-", ignore_cleanup_errors=True)

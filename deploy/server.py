@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 import uvicorn
 import uvloop
 
-from samebits.cluster.embedded_ray import embedded_ray
+from samebits.cluster.connection import connected_ray
 from samebits.cluster.http.app import create_app
 from samebits.deploy.options import Options
 from samebits.deploy.service import Prepared, open_service, prepare
@@ -29,7 +29,7 @@ def serve(options: Options, host: str, port: int) -> int:
             logger.warning("Anyone who can reach %s can use this server. Set --api-key.", host)
         prepared = prepare(options)
         logger.info("Starting Ray and the engine.")
-        with embedded_ray():
+        with connected_ray(options.fleet.ray_address):
             try:
                 with suppress(asyncio.CancelledError):
                     uvloop.run(_run(prepared, listener))

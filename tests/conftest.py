@@ -7,3 +7,12 @@ def pytest_collection_modifyitems(items):
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(scope="session")
+def standing_ray():
+    pytest.importorskip("ray")
+    from tests.support.ray_cluster import start_standing_ray
+
+    with start_standing_ray() as started:
+        yield started

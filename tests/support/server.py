@@ -40,12 +40,13 @@ def alive(processes):
 
 
 class Server:
-    def __init__(self, model, *flags):
+    def __init__(self, model, *flags, environment=None, prefix=()):
+        """Its Ray is embedded, unless `environment` is a standing Ray's. `prefix` precedes the command."""
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
         self.process = subprocess.Popen(
-            [sys.executable, "-m", "samebits", "serve", str(model), "--port", "0", *flags],
+            [*prefix, sys.executable, "-m", "samebits", "serve", str(model), "--port", "0", *flags],
             cwd=REPOSITORY,
-            env=os.environ | ENVIRONMENT,
+            env=os.environ | ENVIRONMENT | {"RAY_ADDRESS": ""} | (environment or {}),
             stdout=self._log,
             stderr=subprocess.STDOUT,
             start_new_session=True,
