@@ -18,7 +18,7 @@ class Engine:
     """Call `step` while it is `busy`, from one thread at a time. The same calls give the same steps."""
 
     def __init__(self, config: EngineConfig, seat: Seat | None = None) -> None:
-        self.runner, selection, self.info = start(config)
+        self.runner, selection, self.info, self.lockstep = start(config, seat)
         capacity = self.runner.attention.capacity
         caching: Caching = "prompts" if selection.decode_differs else "all"
         self.scheduler = Scheduler(
@@ -32,6 +32,10 @@ class Engine:
 
     @property
     def busy(self) -> bool:
+        return self._working or self.lockstep.awake
+
+    @property
+    def _working(self) -> bool:
         return self.scheduler.busy or self._flight is not None
 
     @property
@@ -48,22 +52,34 @@ class Engine:
     def add(self, request: Request) -> None:
         check_request(request.prompt, request.sampling, self.info)
         self.scheduler.add(request)
+        self.lockstep.note(request)
 
     def abort(self, request_id: int) -> None:
         """The request gets no further update. An id that is not open is ignored."""
         self.scheduler.abort(request_id)
+        self.lockstep.note(request_id)
 
     def heard(self, number: int) -> None:
         """With EP, call this for each numbered message to the group, after its adds and aborts."""
+        self.lockstep.heard(number)
 
     def follow(self) -> None:
         """What a rank other than its replica's leader does, until the leader closes."""
+        for orders in self.lockstep.orders():
+            for order in orders:
+                if isinstance(order, Request):
+                    self.add(order)
+                elif isinstance(order, int):
+                    self.abort(order)
+            self.step()
 
     def step(self) -> list[Update]:
         """Launch the next step, then return the updates of the one before, so that a GPU never waits."""
-        batch = self.scheduler.schedule()
-        landing, self._flight = self._flight, self.runner.launch(batch) if batch.sequences else None
-        return [] if landing is None else self.scheduler.record(landing.batch, landing.wait())
+        with self.lockstep.step():
+            batch = self.scheduler.schedule()
+            self.lockstep.agree(batch, working=self._working)
+            landing, self._flight = self._flight, self.runner.launch(batch) if batch.sequences else None
+            return [] if landing is None else self.scheduler.record(landing.batch, landing.wait())
 
     def close(self) -> None:
         """Give back the device's memory. The engine cannot be used afterwards."""
@@ -73,7 +89,9 @@ class Engine:
         if on_gpu:
             torch.cuda.synchronize()
         self._flight = None
+        self.runner.graphs.free()
         del self.runner
+        self.lockstep.close()
         if on_gpu:
             gc.unfreeze()
             gc.collect()

@@ -7,14 +7,17 @@ from typing import Any
 
 from samebits.kernels import arithmetic, selftest
 from samebits.kernels.attention.selector import Selection
+from samebits.kernels.errors import StartupError
 from samebits.kernels.interface import KernelSet
+from samebits.workers.checkpoints.digest import Digest, hexdigest
 from samebits.workers.models.spec import ModelSpec
+from samebits.workers.parallel.group import Group
 
 logger = logging.getLogger(__name__)
 
 
 def fingerprint(
-    kernels: KernelSet[Any], spec: ModelSpec, weights_digest: str, selection: Selection
+    kernels: KernelSet[Any], spec: ModelSpec, digest: Digest, selection: Selection, ranks: Group
 ) -> str | None:
     """Runs the self-test. None without invariance, where nothing is promised."""
     if not kernels.invariant:
@@ -25,5 +28,23 @@ def fingerprint(
             "This device failed the self-test: it computes other bits than the arithmetic defines. Its "
             "answers stay the same in any batch, and it gets a fingerprint of its own."
         )
+    weights_digest = _whole_digest(digest, ranks)
     parts = [arithmetic.NAME, spec.canonical(), weights_digest, selection.fingerprint_parts(), deviation]
-    return "fp_" + hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
+    name = "fp_" + hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
+    if len(set(ranks.tell(name))) > 1:
+        raise StartupError(
+            "The ranks would compute different bits: their devices, their versions of samebits or their "
+            "copies of config.json differ. Make them the same on every node."
+        )
+    return name
+
+
+def _whole_digest(digest: Digest, ranks: Group) -> str:
+    sums: dict[str, int] = {}
+    for rank, held in enumerate(ranks.tell(digest.by_share())):
+        if any(sums.setdefault(share, total) != total for share, total in held.items()):
+            raise StartupError(
+                f"Rank {rank} has loaded other weights than the ranks before it. Give every node the same "
+                "copy of the model."
+            )
+    return hexdigest(sums.values())

@@ -2,13 +2,13 @@
 
 import gc
 import logging
+from typing import NamedTuple
 
 import torch
 
 from samebits.kernels.attention.base import Capacity
 from samebits.kernels.attention.selector import Selection, select
 from samebits.kernels.errors import StartupError
-from samebits.kernels.sets import kernel_set
 from samebits.workers.checkpoints.locate import locate
 from samebits.workers.config import EngineConfig
 from samebits.workers.execution import memory, warmup
@@ -18,48 +18,88 @@ from samebits.workers.messages import EngineInfo
 from samebits.workers.models.load import attention_shape, load_model
 from samebits.workers.models.rope import rotary_table
 from samebits.workers.models.spec import ModelSpec, read_spec
+from samebits.workers.parallel.expert_steps import ExpertSteps
+from samebits.workers.parallel.experts import ExpertExchange
+from samebits.workers.parallel.layout import check_layout
+from samebits.workers.parallel.lockstep import Lockstep
+from samebits.workers.parallel.ranks import Ranks
+from samebits.workers.parallel.seat import Seat
 
 logger = logging.getLogger(__name__)
 
 _DEFAULT_BATCHED_TOKENS = {"cuda": 8192, "cpu": 256}
 
 
-def start(config: EngineConfig) -> tuple[Runner, Selection, EngineInfo]:
+class Started(NamedTuple):
+    runner: Runner
+    selection: Selection
+    info: EngineInfo
+    lockstep: Lockstep
+
+
+def start(config: EngineConfig, seat: Seat | None = None) -> Started:
+    """Every rank of a group calls this at the same time. What one of them refuses, all refuse."""
+    device = _choose_device(config.device, seat)
+    ranks = Ranks(config, seat, device)
     try:
-        return _start(config, _choose_device(config.device))
-    except torch.OutOfMemoryError:
-        pass  # raising in here would keep the traceback, and with it the tensors
+        return _start(config, ranks, device)
+    except BaseException as error:
+        ranks.close(in_collective=not isinstance(error, StartupError))
+        # Raising anew in here would keep the traceback, and with it the tensors.
+        if not isinstance(error, torch.OutOfMemoryError):
+            raise
     raise StartupError(
         f"The GPU has too little free memory for {config.model}. Free its memory, use a smaller model, "
         "or lower --max-num-batched-tokens, --max-num-seqs or --gpu-memory-utilization."
     )
 
 
-def _start(config: EngineConfig, device: torch.device) -> tuple[Runner, Selection, EngineInfo]:
+def _start(config: EngineConfig, ranks: Ranks, device: torch.device) -> Started:
+    say = logger.info if ranks.speaks else logger.debug
     # Whatever can be refused without the weights is refused before they are fetched.
-    spec = read_spec(locate(config.model, weights=False))
-    shape = attention_shape(spec)
-    selection = select(shape, device.type, config.invariant, config.attention_backend, config.block_size)
-    for level, note in selection.notes:
-        logger.log(level, "%s", note)
-    capacity = _capacity(config, spec, device, selection.block_size)
-    memory.check_weights_fit(spec, device)
+    with ranks.together():
+        spec = read_spec(locate(config.model, weights=False))
+        check_layout(config, spec)
+        shape = attention_shape(spec, ranks.shard)
+        selection = select(shape, device.type, config.invariant, config.attention_backend, config.block_size)
+        for level, note in selection.notes if ranks.speaks else ():
+            logger.log(level, "%s", note)
+        if config.speculative_config and selection.decode_differs:
+            raise StartupError(
+                f"--speculative-config cannot be used with {selection.name}, whose decode differs from its "
+                "prefill. Leave it out, or use the default attention backend."
+            )
+        capacity = _capacity(config, spec, device, selection.block_size)
+        memory.check_weights_fit(spec, ranks, device)
 
     dummy = config.load_format == "dummy"
-    kernels = kernel_set(device, config.invariant)
-    model = load_model(spec, locate(config.model, weights=not dummy), kernels, dummy=dummy)
-    logger.info(
-        "Loaded %s on %s: %.2f GiB of weights.", config.model, device, model.weight_bytes / memory.GIB
+    kernels = ranks.kernels()
+    exchange = None
+    if spec.experts and ranks.shard.spreads_experts:
+        exchange = ExpertExchange(
+            ranks.experts, ranks.tensor.group, ranks.shard, spec, capacity.tokens, device
+        )
+    with ranks.together():
+        folder = locate(config.model, weights=not dummy)
+        model = load_model(
+            spec, folder, kernels, dummy=dummy, shard=ranks.shard, tensor=ranks.tensor, exchange=exchange
+        )
+        attention = selection.build(kernels, shape, capacity, rotary_table(spec, capacity.length))
+    each = " on each rank" if ranks.everyone.size > 1 else ""
+    say(
+        "Loaded %s on %s: %.2f GiB of weights%s.", config.model, device, model.weight_bytes / memory.GIB, each
     )
-    name = fingerprint(kernels, spec, model.weights_digest, selection)
+    name = fingerprint(kernels, spec, model.digest, selection, ranks.everyone)
 
-    attention = selection.build(kernels, shape, capacity, rotary_table(spec, capacity.length))
     attention.allocate(1)
-    runner = Runner(model, attention)
-    blocks = memory.cache_blocks(config, runner)
+    runner = Runner(model, attention, config)
+    expert_steps = None
+    if exchange:
+        runner.graphs = expert_steps = ExpertSteps(model, attention, exchange)
+    blocks = memory.cache_blocks(config, runner, ranks, exchange.most_bytes if exchange else 0)
     length = memory.fit_length(config, attention, blocks)
     attention.allocate(blocks)
-    logger.info(
+    say(
         "The cache holds %d tokens in %.2f GiB.",
         blocks * capacity.block_size,
         blocks * attention.block_bytes / memory.GIB,
@@ -71,7 +111,7 @@ def _start(config: EngineConfig, device: torch.device) -> tuple[Runner, Selectio
         # A full collection would walk all of torch's objects, and stall the GPU for dozens of steps.
         gc.collect()
         gc.freeze()
-    logger.info("Invariance is %s.", "off" if name is None else f"on, with fingerprint {name}")
+    say("Invariance is %s.", "off" if name is None else f"on, with fingerprint {name}")
     info = EngineInfo(
         fingerprint=name,
         device=device.type,
@@ -82,12 +122,15 @@ def _start(config: EngineConfig, device: torch.device) -> tuple[Runner, Selectio
         vocab_size=spec.vocab_size,
         eos_token_ids=tuple(spec.eos_token_ids),
         weight_bytes=model.weight_bytes,
+        all_reduce=ranks.all_reduce,
     )
-    return runner, selection, info
+    return Started(runner, selection, info, Lockstep(ranks, expert_steps))
 
 
-def _choose_device(name: str | None) -> torch.device:
+def _choose_device(name: str | None, seat: Seat | None) -> torch.device:
     if name != "cpu" and torch.cuda.is_available():
+        if seat is not None:
+            torch.cuda.set_device(seat.gpu)
         return torch.device("cuda", torch.cuda.current_device())
     if name == "cuda":
         cause = "torch sees no GPU" if torch.version.cuda else "this build of torch has no CUDA"

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from samebits.kernels.arithmetic import FP8_BLOCK
+from samebits.workers.parallel.shard import WHOLE, Share
 
 FP8 = torch.float8_e4m3fn
 
@@ -19,6 +20,7 @@ class Rows:
     name: str
     shape: tuple[int, ...]  # of the whole tensor
     span: range
+    share: Share = WHOLE  # ranks with the same share hold the same rows
 
     @staticmethod
     def whole(name: str, *shape: int) -> "Rows":
@@ -27,6 +29,9 @@ class Rows:
     def __getitem__(self, rows: slice) -> "Rows":
         return replace(self, span=self.span[rows])
 
+    def cut(self, share: Share) -> "Rows":
+        return replace(self, span=self.span[share.of(len(self.span))], share=share)
+
     @property
     def columns(self) -> int:
         return self.shape[1] if len(self.shape) > 1 else 1
@@ -34,7 +39,7 @@ class Rows:
     @property
     def scales(self) -> "Rows":
         """The same rows of this matrix's FP8 scales, taken as one for each row and block of columns."""
-        return Rows(f"{self.name}_scale_inv", (self.shape[0], count_blocks(self.columns)), self.span)
+        return replace(self, name=f"{self.name}_scale_inv", shape=(self.shape[0], count_blocks(self.columns)))
 
 
 def count_blocks(size: int) -> int:

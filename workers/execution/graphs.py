@@ -33,9 +33,13 @@ class Graphs:
 
     def padded(self, tokens: int, *, decoding: bool) -> int:
         """How many rows a step of this many tokens should have."""
+        return self.bucket(tokens, decoding=decoding) or tokens
+
+    def bucket(self, tokens: int, *, decoding: bool) -> int | None:
+        """The rows of the smallest graph that holds this many tokens."""
         sizes = self._buckets[decoding]
         index = bisect_left(sizes, tokens)
-        return sizes[index] if index < len(sizes) else tokens
+        return sizes[index] if index < len(sizes) else None
 
     def forward(self, token_ids: Tensor, key: Hashable | None) -> Tensor:
         """The graphs share their memory, so the result lasts only until the next call."""
@@ -53,6 +57,10 @@ class Graphs:
         insort(self._buckets[decoding], rows)
         if (rows, key) not in self._graphs:
             self._graphs[rows, key] = self._record(self._token_ids[:rows])
+
+    def free(self) -> None:
+        self._buckets = {False: [], True: []}
+        self._graphs.clear()
 
     @cached_property
     def _stream(self) -> torch.cuda.Stream:

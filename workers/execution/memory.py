@@ -14,6 +14,7 @@ from samebits.workers.execution.runner import Runner
 from samebits.workers.execution.warmup import run_largest
 from samebits.workers.models.spec import ModelSpec
 from samebits.workers.models.weights import describe_weights
+from samebits.workers.parallel.ranks import Ranks
 
 logger = logging.getLogger(__name__)
 
@@ -27,10 +28,11 @@ _CPU_CACHE_TOKENS = 16384
 _CPU_CACHE_BYTES = 2 * GIB
 
 
-def check_weights_fit(spec: ModelSpec, device: torch.device) -> None:
+def check_weights_fit(spec: ModelSpec, ranks: Ranks, device: torch.device) -> None:
     """Refuse before a long download, and before the system would kill the process for want of memory."""
-    parts = (part for weight in describe_weights(spec).values() for part in weight.parts)
-    needed = sum(len(part.span) * part.columns for part in parts) * (1 if spec.uses_fp8 else 2)
+    weights = describe_weights(spec, ranks.shard).values()
+    count = sum(len(part.span) * w.columns.largest(part.columns) for w in weights for part in w.parts)
+    needed = count * (1 if spec.uses_fp8 else 2) * ranks.tenants
     if device.type == "cuda":
         torch.cuda.empty_cache()
         free, _ = torch.cuda.mem_get_info()
@@ -39,16 +41,20 @@ def check_weights_fit(spec: ModelSpec, device: torch.device) -> None:
     if needed > free:
         raise StartupError(
             f"The weights need at least {needed / GIB:.1f} GiB, but {device} has {free / GIB:.1f} GiB free. "
-            "Free some memory, or use a smaller model."
+            "Free some memory, use a smaller model, or spread it wider with --tensor-parallel-size."
         )
 
 
-def cache_blocks(config: EngineConfig, runner: Runner) -> int:
-    """On a GPU this runs the largest steps, to see what they leave."""
+def cache_blocks(config: EngineConfig, runner: Runner, ranks: Ranks, reserve: int) -> int:
+    """The same on every rank. On a GPU this runs the largest steps, to see what they and `reserve` leave."""
     attention = runner.attention
     on_gpu = runner.device.type == "cuda"
-    room = _gpu_room(config, runner) if on_gpu else available_host_memory()
-    fitting = max(room, 0) // attention.block_bytes
+    room = (
+        _gpu_room(config, runner, ranks.tenants) - reserve
+        if on_gpu
+        else available_host_memory() // ranks.tenants
+    )
+    fitting: int = min(ranks.everyone.tell(max(room, 0) // attention.block_bytes))
     if (wanted := config.num_gpu_blocks_override) is not None:
         if wanted > fitting:
             raise StartupError(
@@ -112,7 +118,7 @@ def _read_counters(path: str) -> dict[str, int]:
     return {name: int(value) for name, value, *_ in map(str.split, Path(path).read_text().splitlines())}
 
 
-def _gpu_room(config: EngineConfig, runner: Runner) -> int:
+def _gpu_room(config: EngineConfig, runner: Runner, tenants: int) -> int:
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     run_largest(runner)
@@ -122,4 +128,5 @@ def _gpu_room(config: EngineConfig, runner: Runner) -> int:
     free, total = torch.cuda.mem_get_info()
     # The graphs keep a pool of their own, for steps that are no larger.
     steps = (peak - held) * (1 if config.enforce_eager else 2)
-    return min(int(total * config.gpu_memory_utilization) - held, free - _GPU_HEADROOM) - steps
+    allowed = int(total * config.gpu_memory_utilization) // tenants
+    return min(allowed - held, free // tenants - _GPU_HEADROOM) - steps

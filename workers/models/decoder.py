@@ -1,6 +1,8 @@
-"""The forward pass of every family, written once against the kernel interface."""
+"""The forward pass of every family and layout, written once against the kernel interface."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -14,7 +16,10 @@ from samebits.kernels.attention.base import (
     PagedAttention,
 )
 from samebits.kernels.interface import KernelSet, Matrix, Routing
+from samebits.workers.checkpoints.digest import Digest
 from samebits.workers.models.spec import ModelSpec
+from samebits.workers.parallel.experts import ExpertExchange
+from samebits.workers.parallel.tensor import TensorParallel
 
 
 @dataclass(frozen=True)
@@ -25,10 +30,11 @@ class HeadBlock:
     qkv: Matrix
     norms: HeadNorms | None
     output: Matrix
+    tensor: TensorParallel
 
     def __call__(self, kernels: KernelSet[Any], x: Tensor, attention: PagedAttention) -> Tensor:
         mixed = cast(HeadAttention, attention).attend(self.layer, kernels.linear(x, self.qkv), self.norms)
-        return kernels.linear(mixed, self.output)
+        return kernels.linear(self.tensor.widen(mixed), self.output)
 
 
 @dataclass(frozen=True)
@@ -48,6 +54,7 @@ class LatentBlock:
     query_up: QueryUp | None
     weights: LatentWeights
     output: Matrix
+    tensor: TensorParallel
 
     def __call__(self, kernels: KernelSet[Any], x: Tensor, attention: PagedAttention) -> Tensor:
         shape = attention.shape
@@ -58,16 +65,32 @@ class LatentBlock:
             queries = kernels.linear(queries, self.query_up.matrix)
         queries = torch.unflatten(queries, 1, (shape.heads, -1))
         mixed = cast(LatentAttention, attention).attend(self.layer, queries, latents, self.weights)
-        return kernels.linear(mixed, self.output)
+        return kernels.linear(self.tensor.widen(mixed), self.output)
 
 
 @dataclass(frozen=True)
 class Mlp:
     gate_up: Matrix
     down: Matrix
+    tensor: TensorParallel
 
     def __call__(self, kernels: KernelSet[Any], x: Tensor) -> Tensor:
-        return kernels.linear(kernels.gated_linear(x, self.gate_up), self.down)
+        return kernels.linear(self.tensor.widen(kernels.gated_linear(x, self.gate_up)), self.down)
+
+
+@dataclass(frozen=True)
+class Experts:
+    """The routed experts that this rank holds."""
+
+    count: int
+    gate_up: Matrix  # a stack, as is `down`
+    down: Matrix
+    tensor: TensorParallel
+
+    def __call__(self, kernels: KernelSet[Any], x: Tensor, expert_ids: Tensor) -> Tensor:
+        groups = kernels.group(expert_ids, self.count)
+        inner = self.tensor.widen(kernels.expert_gated_linear(x, self.gate_up, groups))
+        return kernels.expert_linear(inner, self.down, groups)
 
 
 @dataclass(frozen=True)
@@ -75,27 +98,48 @@ class Mixture:
     router: Matrix
     router_bias: Tensor | None
     routing: Routing
-    gate_up: Matrix  # a stack, as is `down`
-    down: Matrix
+    experts: Callable[[KernelSet[Any], Tensor, Tensor], Tensor]
     shared: Mlp | None
 
     def __call__(self, kernels: KernelSet[Any], x: Tensor) -> Tensor:
         logits = kernels.linear(x, self.router, torch.float32)
-        experts, weights = kernels.route(logits, self.routing, self.router_bias)
-        groups = kernels.group(experts, self.router.rows)
-        outputs = kernels.expert_linear(
-            kernels.expert_gated_linear(x, self.gate_up, groups), self.down, groups
-        )
+        expert_ids, weights = kernels.route(logits, self.routing, self.router_bias)
+        outputs = self.experts(kernels, x, expert_ids)
         return kernels.combine(outputs, weights, self.shared(kernels, x) if self.shared else None)
 
 
 @dataclass(frozen=True)
+class SpreadExperts:
+    """With EP: every expert, wherever it is."""
+
+    here: Experts
+    exchange: ExpertExchange
+
+    def __call__(self, kernels: KernelSet[Any], x: Tensor, expert_ids: Tensor) -> Tensor:
+        return self.exchange.visit(x, expert_ids, partial(self.here, kernels))
+
+
+@dataclass(frozen=True)
+class SpreadMixture:
+    """With EP: each rank of a replica takes some of its tokens through the whole mixture."""
+
+    mixture: Mixture
+    exchange: ExpertExchange
+
+    def __call__(self, kernels: KernelSet[Any], x: Tensor) -> Tensor:
+        return self.exchange.all_rows(self.mixture(kernels, self.exchange.home_rows(x)), len(x))
+
+
+@dataclass(frozen=True)
 class Layer:
-    """Each gain belongs to the norm that follows a block, which is fused with the block's residual add."""
+    """Each gain belongs to the norm that follows a block, which is fused with the block's residual add.
+
+    A block gives this rank's part of its output, for `TensorParallel.join`. A SpreadMixture gives all of it.
+    """
 
     attend: HeadBlock | LatentBlock
     mlp_gain: Tensor
-    mlp: Mlp | Mixture
+    mlp: Mlp | Mixture | SpreadMixture
     next_gain: Tensor  # the next layer's first, or the final one
 
 
@@ -107,21 +151,29 @@ class Model:
     first_gain: Tensor
     layers: tuple[Layer, ...]
     head: Matrix
-    weights_digest: str
+    tensor: TensorParallel
+    digest: Digest  # of this rank's weights, as are the bytes
     weight_bytes: int
+
+    @property
+    def weights_digest(self) -> str:
+        return self.digest.hexdigest()
 
     def forward(self, token_ids: Tensor, attention: PagedAttention) -> Tensor:
         """From int32 [rows] to bf16 [rows, hidden], after the final norm. Call `attention.begin` first."""
         kernels, epsilon, multipliers = self.kernels, self.spec.epsilon, self.spec.multipliers
-        residual = kernels.embed(self.embedding, token_ids)
+        tensor = self.tensor
+        residual = tensor.embed(kernels, self.embedding, token_ids, self.spec.vocab_size)
         if multipliers.embedding != 1:
             residual = residual.float().mul_(multipliers.embedding).bfloat16()
         x = kernels.norm(residual, self.first_gain, epsilon)
         for layer in self.layers:
-            x = layer.attend(kernels, x, attention)
+            x = tensor.join(layer.attend(kernels, x, attention))
             x, residual = kernels.add_norm(x, residual, layer.mlp_gain, epsilon, multipliers.residual)
             x = layer.mlp(kernels, x)
+            x = x if isinstance(layer.mlp, SpreadMixture) else tensor.join(x)
             x, residual = kernels.add_norm(x, residual, layer.next_gain, epsilon, multipliers.residual)
+        tensor.join_faults_(attention.faults, len(token_ids))
         return x
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -129,4 +181,4 @@ class Model:
         logits = self.kernels.linear(hidden, self.head, torch.float32)
         # Never a divide: by a scalar, torch divides on a CPU and multiplies by the reciprocal on a GPU.
         scale = self.spec.multipliers.logits
-        return logits if scale == 1 else logits.mul_(scale)
+        return self.tensor.join_logits(logits if scale == 1 else logits.mul_(scale), self.spec.vocab_size)

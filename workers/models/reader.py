@@ -29,12 +29,13 @@ class WeightReader:
         return values
 
     def matrix(self, name: str) -> Matrix:
-        """Stays FP8 if all of its parts are."""
+        """Stays FP8 if all of its parts are, unless its columns are cut within a block of scales."""
         weight = self._weights[name]
-        if not all(map(self._source.is_fp8, weight.parts)):
+        cuts_block = weight.columns.count > 1 and weight.parts[0].columns % (weight.columns.count * FP8_BLOCK)
+        if cuts_block or not all(map(self._source.is_fp8, weight.parts)):
             return self.bf16_matrix(name)
         values, scales = self._read_fp8(weight.parts)
-        return self._pack(name, _stacked(values, weight), _stacked(scales, weight))
+        return self._pack(name, _shaped(values, weight), _shaped(scales, weight))
 
     def bf16_matrix(self, name: str, *, transposed: bool = False) -> Matrix:
         weight = self._weights[name]
@@ -42,7 +43,7 @@ class WeightReader:
             _dequantize(*self._read_fp8(list(parts))) if fp8 else self._read(list(parts), torch.bfloat16)
             for fp8, parts in groupby(weight.parts, self._source.is_fp8)
         ]
-        values = _stacked(torch.cat(runs) if len(runs) > 1 else runs[0], weight)
+        values = _shaped(torch.cat(runs) if len(runs) > 1 else runs[0], weight)
         return self._pack(name, values.mT.contiguous() if transposed else values, None)
 
     def _pack(self, name: str, values: Tensor, scales: Tensor | None) -> Matrix:
@@ -64,7 +65,8 @@ class WeightReader:
         return self._read(parts, FP8), scales
 
 
-def _stacked(values: Tensor, weight: Weight) -> Tensor:
+def _shaped(values: Tensor, weight: Weight) -> Tensor:
+    values = values[:, weight.columns.of(values.shape[1])].contiguous()
     return values if weight.stack is None else values.view(weight.stack, -1, values.shape[1])
 
 

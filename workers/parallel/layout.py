@@ -1,31 +1,31 @@
 """Which parallel sizes a model can take, and a rank's place among them. This does not import torch."""
 
-from dataclasses import dataclass
-
 from samebits.kernels.errors import StartupError
 from samebits.workers.config import EngineConfig
 from samebits.workers.models.spec import ModelSpec
-
-
-@dataclass(frozen=True)
-class Share:
-    """Part number `index` of `count`."""
-
-    index: int = 0
-    count: int = 1
-
-    def of(self, size: int) -> slice:
-        """Of `size` things in a row. All parts but the last ones have `largest(size)`."""
-        step = self.largest(size)
-        return slice(min(self.index * step, size), min((self.index + 1) * step, size))
-
-    def largest(self, size: int) -> int:
-        return -(-size // self.count)
+from samebits.workers.parallel.seat import Seat
+from samebits.workers.parallel.shard import UNCUT, WHOLE, Shard, Share
 
 
 def group_size(config: EngineConfig) -> int:
     """How many consecutive ranks share collectives. A rank's number is dp_rank * TP + tp_rank."""
     return config.tensor_parallel_size * (config.data_parallel_size if config.enable_expert_parallel else 1)
+
+
+def rank_in_group(config: EngineConfig, seat: Seat) -> int:
+    return (seat.dp_rank * config.tensor_parallel_size + seat.tp_rank) % group_size(config)
+
+
+def shard_of(config: EngineConfig, seat: Seat | None) -> Shard:
+    if seat is None:
+        return UNCUT
+    spread = config.enable_expert_parallel
+    return Shard(
+        tensor=Share(seat.tp_rank, config.tensor_parallel_size),
+        partial_sums=not config.invariant and config.tensor_parallel_size > 1,
+        experts=Share(rank_in_group(config, seat), group_size(config)) if spread else WHOLE,
+        round_robin=config.expert_placement_strategy == "round_robin",
+    )
 
 
 def check_layout(config: EngineConfig, spec: ModelSpec) -> None:
@@ -51,7 +51,9 @@ def _obstacle(spec: ModelSpec, size: int, whole_experts: bool) -> str | None:
     if size % spec.kv_heads:  # otherwise several ranks hold the same KV head
         divided["{} KV heads, and is no multiple of them"] = spec.kv_heads
     divided["MLP width of {}"] = spec.mlp_width
-    if spec.experts:
-        divided["expert width of {}"] = 0 if whole_experts else spec.experts.width
+    if Share(size - 1, size).of(spec.vocab_size).start == spec.vocab_size:
+        divided["vocabulary of {}"] = spec.vocab_size  # uneven shares will do, but not an empty one
+    if spec.experts and not whole_experts:
+        divided["expert width of {}"] = spec.experts.width
         divided["shared experts' width of {}"] = spec.experts.shared_width
     return next((text.format(count) for text, count in divided.items() if count % size), None)

@@ -11,3 +11,4 @@ class Seat:
     host: str
     port: int
     shares_gpu: bool = False  # with the other ranks, which is for tests: it is correct, and slow
+    gpu: int = 0  # among those that its process sees. The thread that builds the engine must also step it.

@@ -1,0 +1,18 @@
+"""Without invariance nothing promises that two ranks draw the same token from the same logits."""
+
+import torch
+from torch import Tensor
+
+from samebits.kernels.stock.kernels import StockKernels
+from samebits.workers.parallel.group import Group
+
+
+class LeaderDraws(StockKernels):
+    """Every rank of a replica takes its leader's tokens, so that their schedulers cannot drift apart."""
+
+    def __init__(self, device: torch.device, replica: Group) -> None:
+        super().__init__(device)
+        self._replica = replica
+
+    def draw(self, logits: Tensor, noise: Tensor | None) -> Tensor:
+        return self._replica.broadcast_(super().draw(logits, noise))

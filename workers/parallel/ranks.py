@@ -1,0 +1,126 @@
+"""A rank's connections to the others of its group."""
+
+import logging
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch import distributed
+
+from samebits.kernels.errors import StartupError
+from samebits.kernels.interface import KernelSet
+from samebits.kernels.sets import kernel_set
+from samebits.workers.config import EngineConfig
+from samebits.workers.messages import AllReduce
+from samebits.workers.parallel.draws import LeaderDraws
+from samebits.workers.parallel.group import Group
+from samebits.workers.parallel.layout import group_size, rank_in_group, shard_of
+from samebits.workers.parallel.network import meet
+from samebits.workers.parallel.seat import Seat
+from samebits.workers.parallel.symmetric import open_symmetric_sum
+from samebits.workers.parallel.tensor import TensorParallel
+
+logger = logging.getLogger(__name__)
+
+# An idle rank waits in a collective on the host. A peer that dies ends the wait by closing its sockets.
+_FOR_EVER = timedelta(days=100 * 365)
+_SYMMETRIC_MEMORY = "VLLM_ALLREDUCE_USE_SYMM_MEM"
+
+
+class Ranks:
+    """Joins the group. It uses torch's default process group, so a process can sit in one at a time."""
+
+    def __init__(self, config: EngineConfig, seat: Seat | None, device: torch.device) -> None:
+        size = group_size(config)
+        if seat is None and size > 1:
+            raise StartupError(
+                f"This layout has {size} ranks, which one process cannot run. Use `samebits serve`."
+            )
+        self.shard = shard_of(config, seat)
+        self._device = device
+        self._invariant = config.invariant
+        self.speaks = seat is None or seat.dp_rank == seat.tp_rank == 0  # for the cluster, in the log
+
+        # The whole group and this rank's replica, on the host. Then the same two, for tensors on the device.
+        self.everyone = self.replica = self.experts = replica_on_device = Group(invariant=config.invariant)
+        if seat is not None and size > 1:
+            rank = rank_in_group(config, seat)
+            store = meet(seat, rank, size)
+            distributed.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=_FOR_EVER)
+            self.everyone = self.experts = Group(distributed.group.WORLD, invariant=config.invariant)
+            self.replica = replica_on_device = self._divide(config.tensor_parallel_size, "gloo", _FOR_EVER)
+            if len(set(self.everyone.tell(device.type))) > 1:
+                self.close()
+                raise StartupError(
+                    "Some ranks see a GPU and others do not. Give --device cuda or --device cpu."
+                )
+            if device.type == "cuda":
+                replica_on_device = self._divide(config.tensor_parallel_size, "nccl")
+                one_replica = size == config.tensor_parallel_size
+                self.experts = replica_on_device if one_replica else self._divide(size, "nccl")
+        self.tensor = self._tensor_parallel(replica_on_device)
+
+        # How many ranks draw on this device's memory.
+        self.tenants = 1
+        if device.type == "cpu":
+            self.tenants = self.everyone.tell(host := socket.gethostname()).count(host)
+        elif seat is not None and seat.shares_gpu:
+            self.tenants = config.tensor_parallel_size * config.data_parallel_size
+
+    def kernels(self) -> KernelSet[Any]:
+        if self.shard.partial_sums:
+            return LeaderDraws(self._device, self.tensor.group)
+        return kernel_set(self._device, self._invariant)
+
+    @property
+    def all_reduce(self) -> AllReduce:
+        if not self.tensor.partial_sums:
+            return "off"
+        if self.tensor.symmetric:
+            return "symm_mem"
+        return "nccl" if self._device.type == "cuda" else "gloo"
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """Wait for all ranks after a stage that has no collectives. One's StartupError is raised on all."""
+        refusal = None
+        try:
+            yield
+        except StartupError as error:
+            if self.everyone.size == 1:
+                raise
+            refusal = str(error)
+        if first := next(filter(None, self.everyone.tell(refusal)), None):
+            raise StartupError(first)
+
+    def close(self, *, in_collective: bool = False) -> None:
+        """NCCL would wait for ranks that may be `in_collective`, so it is left to end with the process."""
+        if self.everyone.handle is not None and not (in_collective and self._device.type == "cuda"):
+            distributed.destroy_process_group()
+            # A group's sockets and threads last as long as its handle.
+            for group in (self.everyone, self.replica, self.experts, self.tensor.group):
+                group.handle = None
+
+    def _divide(self, size: int, backend: str, timeout: timedelta | None = None) -> Group:
+        """Divide the group into runs of `size` ranks, and return this rank's."""
+        if size == 1:
+            return Group(invariant=self._invariant)
+        runs = [list(range(first, first + size)) for first in range(0, self.everyone.size, size)]
+        handles = [distributed.new_group(run, timeout, backend) for run in runs]  # every rank makes every one
+        return Group(handles[self.everyone.index // size], invariant=self._invariant)
+
+    def _tensor_parallel(self, group: Group) -> TensorParallel:
+        asked = self.everyone.tell(os.environ.get(_SYMMETRIC_MEMORY))
+        if self._invariant and "1" in asked and self.speaks:
+            logger.warning(
+                "%s=1 is ignored: under invariance no float is added across ranks. Add --no-invariant to "
+                "use symmetric-memory all-reduce.",
+                _SYMMETRIC_MEMORY,
+            )
+        if self.shard.partial_sums and self._device.type == "cuda" and "0" not in asked:
+            return TensorParallel(group, True, open_symmetric_sum(self.replica, self._device))
+        return TensorParallel(group, self.shard.partial_sums)
