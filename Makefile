@@ -3,7 +3,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PYTHON ?= .venv/bin/python
 INSTALLED = $(if $(filter .venv/bin/python,$(PYTHON)),.venv/installed)
 
-.PHONY: install run lint test test-slow test-gpu test-clients
+.PHONY: install run lint test test-slow test-gpu test-clients test-layouts test-failover soak
 
 install: .venv/installed
 
@@ -43,3 +43,12 @@ test-gpu: $(INSTALLED)
 
 test-clients: $(INSTALLED) .venv-clients/installed
 	SAMEBITS_CLIENTS=.venv-clients $(PYTHON) -m pytest -m clients $(ARGS)
+
+test-layouts: $(INSTALLED)
+	$(PYTHON) -m pytest -m slow tests/fleet $(ARGS)
+
+test-failover: $(INSTALLED)
+	$(PYTHON) -m pytest -m slow tests/failover $(ARGS)
+
+soak: $(INSTALLED)
+	$(PYTHON) -m tests.failover.soak --minutes 20 $(ARGS)

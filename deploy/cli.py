@@ -5,6 +5,7 @@ import asyncio
 import logging
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 from samebits.deploy.bench import command as bench
 from samebits.deploy.endpoint_flags import add_endpoint_arguments
@@ -36,6 +37,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, summary, add_arguments, run in (
         ("serve", "Serve a model over OpenAI's protocol.", _add_serve_arguments, _serve),
+        ("run-batch", "Answer a file in OpenAI's batch format.", _add_batch_arguments, _run_batch),
         ("smoke", "Check that a live endpoint gives the same bits.", add_endpoint_arguments, _smoke),
         ("bench", "Measure offline throughput.", _add_bench_arguments, _bench),
     ):
@@ -68,6 +70,15 @@ def _add_serve_arguments(parser: argparse.ArgumentParser) -> None:
     _add_model_arguments(parser)
 
 
+def _add_batch_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("batch").add_argument
+    add("-i", "--input-file", type=Path, required=True, metavar="IN", help="one request a line")
+    add("-o", "--output-file", type=Path, required=True, metavar="OUT", help="resumed if it exists")
+    add_front_arguments(parser)
+    add_fleet_arguments(parser)
+    _add_model_arguments(parser)
+
+
 def _add_bench_arguments(parser: argparse.ArgumentParser) -> None:
     bench.add_arguments(parser)
     _add_model_arguments(parser)
@@ -80,6 +91,12 @@ def _serve(args: argparse.Namespace) -> int:
     from samebits.deploy.server import serve
 
     return serve(from_flags(args), args.host, args.port)
+
+
+def _run_batch(args: argparse.Namespace) -> int:
+    from samebits.deploy.batch.command import run_batch
+
+    return run_batch(from_flags(args), args.input_file, args.output_file)
 
 
 def _smoke(args: argparse.Namespace) -> int:

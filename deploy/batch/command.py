@@ -1,0 +1,81 @@
+"""`samebits run-batch`: everything that can be refused is, before the model loads."""
+
+import asyncio
+import hashlib
+import json
+import logging
+import signal
+from dataclasses import fields
+from functools import partial
+from pathlib import Path
+
+from samebits.deploy.batch.job import Job, open_job
+from samebits.deploy.batch.requests import Json
+from samebits.deploy.options import Options
+
+logger = logging.getLogger(__name__)
+
+# The options that can change an answer without changing the fingerprint.
+_SETTINGS = {
+    "chat_template",
+    "chat_template_date",
+    "generation_config",
+    "logprobs_mode",
+    "reasoning_parser",
+    "skip_tokenizer_init",
+    "tool_call_parser",
+}
+_LONGEST_SETTING = 100
+
+
+def run_batch(options: Options, source: Path, target: Path) -> int:
+    with open_job(source, target, settings_of(options)) as job:
+        if job.answered:
+            logger.info("%s has %d of the %d answers already.", target, job.answered, job.lines)
+        if job.failed < job.lines:  # even with nothing missing: the answers may be another model's
+            try:
+                _answer(job, options)
+            except (asyncio.CancelledError, KeyboardInterrupt):
+                logger.warning("Stopped with %d lines missing. Run the same command to finish.", job.missing)
+                return 130
+        job.finish()
+    logger.info("%s has %d answers and %d error lines.", target, job.answered, job.failed)
+    return 1 if job.failed else 0
+
+
+def settings_of(options: Options) -> Json:
+    """Only those that are not at their default, so that a release with a new one still resumes a file."""
+    settings = {
+        field.name: json.loads(json.dumps(value, default=str))
+        for group in (options.engine, options.front)
+        for field in fields(group)
+        if field.name in _SETTINGS and (value := getattr(group, field.name)) != field.default
+    }
+    for name, value in settings.items():
+        if len(text := json.dumps(value)) > _LONGEST_SETTING:
+            settings[name] = hashlib.sha256(text.encode()).hexdigest()[:32]
+    if not options.engine.invariant:  # there is no fingerprint to tell models apart
+        settings |= {"model": options.engine.model, "load_format": options.engine.load_format}
+    return settings
+
+
+def _answer(job: Job, options: Options) -> None:
+    import uvloop  # Ray and the front take seconds to import, which a refused file need not wait for
+
+    from samebits.cluster.connection import connected_ray
+    from samebits.cluster.http.direct import answer_body
+    from samebits.deploy.service import open_service, prepare
+
+    async def run() -> None:
+        task = asyncio.current_task()
+        assert task is not None
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, lambda: task.cancelling() or task.cancel())
+        async with open_service(prepared) as service:
+            # Twice what the replicas run at once, so that no step waits for a line to be tokenized.
+            at_once = 2 * options.engine.max_num_seqs * options.engine.data_parallel_size
+            await job.run(partial(answer_body, service), service.router.info.fingerprint, at_once)
+
+    prepared = prepare(options)
+    with connected_ray(options.fleet.ray_address):
+        uvloop.run(run())
