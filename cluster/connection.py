@@ -43,7 +43,7 @@ def _connect(address: str) -> None:
         ray.init(address=address, logging_level=logging.ERROR)
     except AuthenticationError:
         raise StartupError(
-            f"Ray at {address} refused this process. Set RAY_AUTH_MODE=token, and RAY_AUTH_TOKEN to its token."
+            f"Ray at {address} refused this process. Set RAY_AUTH_MODE=token and its RAY_AUTH_TOKEN."
         ) from None
     except (OSError, ValueError, RuntimeError) as error:
         cause = str(error).partition("\n")[0].rstrip(".")

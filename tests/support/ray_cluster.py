@@ -48,7 +48,7 @@ def ray_node(environment, *flags, prefix=()):
                 [
                     *(*prefix, *RAY, "start", "--disable-usage-stats", f"--temp-dir={scratch}/ray"),
                     *(f"--resources={json.dumps({'TPU': 0})}", f"--object-store-memory={OBJECT_STORE_BYTES}"),
-                    *("--min-worker-port=0", "--max-worker-port=0", "--ray-client-server-port=0"),
+                    *("--min-worker-port=0", "--max-worker-port=0", f"--ray-client-server-port={free_port()}"),
                     *(f"--dashboard-agent-listen-port={free_port()}", *flags),
                 ],
                 env=os.environ | ENVIRONMENT | environment | settings | daemon_environment(scratch),
@@ -62,7 +62,7 @@ def ray_node(environment, *flags, prefix=()):
 
 @contextmanager
 def start_standing_ray(*, gpus=0):
-    """On loopback alone. It claims many CPUs, so that several servers fit. `gpus=None` takes the real ones."""
+    """On loopback alone. It claims many CPUs, so that several servers fit. `gpus=None` takes real ones."""
     from samebits.cluster.embedded_ray import confinement
 
     port, dashboard_port, environment = free_port(), free_port(), confinement()
