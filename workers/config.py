@@ -2,9 +2,20 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from samebits.kernels.errors import StartupError
+
+_MAX_DRAFT = _MAX_NGRAM = 64
+_DEFAULT_NGRAM = 5
+
+
+class Speculation(NamedTuple):
+    """Draft up to `tokens` tokens, by what followed an earlier copy of a sequence's last few."""
+
+    tokens: int
+    shortest_match: int
+    longest_match: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,8 +67,38 @@ class EngineConfig:
         ):
             if value is not None:
                 _check_count(flag, value)
+        if (mode := self.logprobs_mode) not in ("raw_logprobs", "processed_logprobs"):
+            raise StartupError(f"--logprobs-mode must be raw_logprobs or processed_logprobs, not {mode!r}.")
+        _read_speculation(self.speculative_config)
+
+    @property
+    def speculation(self) -> Speculation | None:
+        return _read_speculation(self.speculative_config)
 
 
-def _check_count(flag: str, value: object) -> None:
-    if isinstance(value, bool) or not isinstance(value, int) or not 0 < value < 2**31:
-        raise StartupError(f"{flag} must be a whole number from 1 to {2**31 - 1}, not {value!r}.")
+def _read_speculation(given: object) -> Speculation | None:
+    if given is None:
+        return None
+    if not isinstance(given, Mapping) or given.get("method") != "ngram":
+        raise StartupError(
+            f'--speculative-config must be like {{"method": "ngram", "num_speculative_tokens": 4}}, '
+            f"not {given!r}. No other method is implemented."
+        )
+    keys = ("method", "num_speculative_tokens", "prompt_lookup_min", "prompt_lookup_max")
+    if unknown := [key for key in given if key not in keys]:
+        raise StartupError(f"--speculative-config has no key {unknown[0]!r}. It has {', '.join(keys)}.")
+
+    def count(key: str, most: int) -> int:
+        return _check_count(f"{key} in --speculative-config", given.get(key), most)
+
+    # As in vLLM, one bound alone stands for both.
+    bounds = [count(key, _MAX_NGRAM) for key in keys[2:] if given.get(key) is not None] or [_DEFAULT_NGRAM]
+    if bounds[0] > bounds[-1]:
+        raise StartupError("prompt_lookup_min in --speculative-config must be at most prompt_lookup_max.")
+    return Speculation(count("num_speculative_tokens", _MAX_DRAFT), bounds[0], bounds[-1])
+
+
+def _check_count(flag: str, value: object, most: int = 2**31 - 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, int) or not 0 < value <= most:
+        raise StartupError(f"{flag} must be a whole number from 1 to {most}, not {value!r}.")
+    return value

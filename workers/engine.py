@@ -1,21 +1,32 @@
 """One replica: token ids in, token ids out."""
 
 import gc
+from concurrent import futures
+from functools import partial
 
 import torch
 
+from samebits.workers.checkpoints.locate import locate
 from samebits.workers.config import EngineConfig
 from samebits.workers.execution.runner import Flight
-from samebits.workers.messages import EngineStats, Request, Update
+from samebits.workers.grammars import Grammars
+from samebits.workers.messages import EngineStats, Release, Request, Update
 from samebits.workers.parallel.seat import Seat
 from samebits.workers.scheduling.blocks import BlockPool
 from samebits.workers.scheduling.scheduler import Caching, Scheduler
 from samebits.workers.startup import start
-from samebits.workers.validation import check_request
+from samebits.workers.validation import check_whole_request
+
+# How long a step with nothing else to do waits for a grammar, so that its caller does not spin.
+_IDLE_SECONDS = 0.001
 
 
 class Engine:
-    """Call `step` while it is `busy`, from one thread at a time. The same calls give the same steps."""
+    """Call `step` while it is `busy`, from one thread at a time.
+
+    The same orders give the same steps. Only a leader looks at whether a grammar has compiled yet, and it
+    passes that on as an order.
+    """
 
     def __init__(self, config: EngineConfig, seat: Seat | None = None) -> None:
         self.runner, selection, self.info, self.lockstep = start(config, seat)
@@ -27,6 +38,10 @@ class Engine:
             max_sequences=capacity.sequences,
             max_tokens=capacity.tokens,
             caching=caching if config.enable_prefix_caching else "none",
+            speculation=config.speculation,
+        )
+        self._grammars = Grammars(
+            partial(locate, config.model, weights=False), self.info.vocab_size, self.info.eos_token_ids
         )
         self._flight: Flight | None = None
 
@@ -42,16 +57,20 @@ class Engine:
     def stats(self) -> EngineStats:
         return EngineStats(
             running=len(self.scheduler.running),
-            waiting=len(self.scheduler.waiting),
+            waiting=len(self.scheduler.waiting) + len(self.scheduler.held),
             free_blocks=self.scheduler.pool.free,
             preemptions=self.scheduler.preemptions,
             cache_hit_tokens=self.scheduler.cache_hit_tokens,
             graph_replays=self.runner.graphs.replays,
+            drafted_tokens=self.scheduler.drafted_tokens,
+            accepted_tokens=self.scheduler.accepted_tokens,
         )
 
     def add(self, request: Request) -> None:
-        check_request(request.prompt, request.sampling, self.info)
-        self.scheduler.add(request)
+        check_whole_request(request, self.info)
+        self.scheduler.add(
+            request, None if request.sampling.grammar is None else self._grammars.start(request)
+        )
         self.lockstep.note(request)
 
     def abort(self, request_id: int) -> None:
@@ -69,17 +88,40 @@ class Engine:
             for order in orders:
                 if isinstance(order, Request):
                     self.add(order)
-                elif isinstance(order, int):
+                elif isinstance(order, Release):
+                    self.scheduler.release(order.id)
+                else:
                     self.abort(order)
-            self.step()
+            self._step()
 
     def step(self) -> list[Update]:
         """Launch the next step, then return the updates of the one before, so that a GPU never waits."""
+        if self.scheduler.held:
+            self._release_compiled()
+        return self._step()
+
+    def _step(self) -> list[Update]:
         with self.lockstep.step():
+            updates = self._land() if self.scheduler.drafting else []
             batch = self.scheduler.schedule()
             self.lockstep.agree(batch, working=self._working)
-            landing, self._flight = self._flight, self.runner.launch(batch) if batch.sequences else None
-            return [] if landing is None else self.scheduler.record(landing.batch, landing.wait())
+            flight = self.runner.launch(batch) if batch.sequences else None
+            updates += self._land()
+            self._flight = flight
+            return updates
+
+    def _land(self) -> list[Update]:
+        flight, self._flight = self._flight, None
+        return [] if flight is None else self.scheduler.record(flight.batch, flight.wait())
+
+    def _release_compiled(self) -> None:
+        compiling = {held.id: held.guide.compiled for held in self.scheduler.held.values() if held.guide}
+        if not (self.scheduler.running or self.scheduler.waiting or self._flight):
+            futures.wait(compiling.values(), _IDLE_SECONDS, futures.FIRST_COMPLETED)
+        for request_id, compiled in compiling.items():
+            if compiled.done():
+                self.scheduler.release(request_id)
+                self.lockstep.note(Release(request_id))
 
     def close(self) -> None:
         """Give back the device's memory. The engine cannot be used afterwards."""
@@ -89,6 +131,7 @@ class Engine:
         if on_gpu:
             torch.cuda.synchronize()
         self._flight = None
+        self._grammars.close()
         self.runner.graphs.free()
         del self.runner
         self.lockstep.close()

@@ -35,12 +35,20 @@ class Request:
     id: int
     prompt: list[int]
     sampling: Sampling
-    # The start of the answer, if another replica gave it. The updates go on from there.
+    # The start of the answer, if another replica gave it. The updates go on from there, and none counts as
+    # the first. `max_tokens` is still that of the whole answer.
     answered: tuple[int, ...] = ()
     cache_salt: str | None = None  # only requests with the same salt share cached blocks
 
 
 @dataclass(frozen=True, slots=True)
+class Release:
+    """From a replica's leader to its other ranks: this request's grammar is compiled, so queue it now."""
+
+    id: int
+
+
+@dataclass(slots=True)  # not frozen, which would make it three times as slow to build
 class TokenLogprobs:
     """The floats are fp32 values, held exactly."""
 
@@ -89,3 +97,5 @@ class EngineStats:
     preemptions: int
     cache_hit_tokens: int
     graph_replays: int
+    drafted_tokens: int = 0  # by speculation
+    accepted_tokens: int = 0

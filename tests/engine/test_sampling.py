@@ -99,7 +99,7 @@ def test_100_000_draws_stay_in_the_set_and_pass_a_chi_square_test(top_k, kept):
     device, counts = torch.device("cpu"), Counter()
     kernels = kernel_set(device, invariant=True)
     for position in range(100):
-        batch.ends = [position] * 1000
+        batch.drawn_positions = [position] * 1000
         draws = Draws(batch)
         counts.update(
             draws.launch(kernels, logits.repeat(1000, 1), upload(draws.inputs, device))["tokens"].tolist()

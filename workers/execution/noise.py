@@ -1,4 +1,4 @@
-"""The sampler's random bits: a hash of the seed, the choice and the position. See docs/engine.md."""
+"""The sampler's random bits: a hash of the seed, the choice and the position. See docs/sampling.md."""
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray

@@ -7,7 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from samebits.kernels.attention.base import PagedAttention, StepLayout
+from samebits.kernels.attention.base import Ints, PagedAttention, StepLayout
+from samebits.kernels.interface import NO_TOKEN
+from samebits.workers.config import EngineConfig
 from samebits.workers.execution.graphs import Graphs
 from samebits.workers.execution.sampling import Draws, Scores
 from samebits.workers.execution.transfer import Arrays, Download, upload
@@ -28,14 +30,21 @@ class Flight:
     def wait(self) -> Outcome:
         outputs = self.download.wait()
         scores, faulty = self.scores.read(outputs)
+        tokens = outputs["tokens"]
         if outputs["faults"].any():
-            faults = np.logical_or.reduceat(outputs["faults"], self.layout.first_rows)
-            faulty = sorted({*faulty, *np.flatnonzero(faults).tolist()})
-        return Outcome(outputs["tokens"].tolist(), self.draws.read(outputs), scores, faulty)
+            # A draft's fault counts only if the draft is accepted that far.
+            faults, drafted = outputs["faults"].copy(), _drafted_rows(self.batch)
+            tokens[len(self.batch.sequences) :][faults[drafted] != 0] = NO_TOKEN
+            faults[drafted] = 0
+            places = np.flatnonzero(np.logical_or.reduceat(faults, self.layout.first_rows))
+            faulty = sorted({*faulty, *places.tolist()})
+        return Outcome(tokens.tolist(), self.draws.read(outputs), scores, faulty)
 
 
 class Runner:
-    def __init__(self, model: Model, attention: PagedAttention) -> None:
+    def __init__(self, model: Model, attention: PagedAttention, config: EngineConfig) -> None:
+        self.speculation = config.speculation
+        self._processed = config.logprobs_mode == "processed_logprobs"
         self.model = model
         self.attention = attention
         self.device = attention.device
@@ -43,21 +52,22 @@ class Runner:
             partial(model.forward, attention=attention), attention.capacity.tokens, self.device
         )
         self._drawn = torch.empty(0)  # the last step's tokens, on the device
+        self._download: Download | None = None  # and on their way to the host
 
     def launch(self, batch: Batch) -> Flight:
-        """Never waits for a GPU."""
+        """Waits for a GPU only if a grammar needs the last step's token, and then after the forward pass."""
         layout = _lay_out(batch)
         tokens, sequences = len(batch.token_ids), len(batch.sequences)
         decoding = tokens == sequences
         rows = self.graphs.padded(tokens, decoding=decoding)
-        draws, scores = Draws(batch), Scores(batch)
+        draws, scores = Draws(batch, processed=self._processed), Scores(batch)
 
         arrays: Arrays = {"token_ids": np.array(batch.token_ids + [0] * (rows - tokens), np.int32)}
         if batch.awaiting_rows:
             arrays["awaiting_rows"] = np.array(batch.awaiting_rows, np.int64)
             arrays["awaited_indexes"] = np.array(batch.awaited_indexes, np.int32)
         if not decoding:
-            arrays["last_rows"] = np.cumsum(layout.counts, dtype=np.int32) - 1
+            arrays["drawn_rows"] = _drawn_rows(batch, layout)
         inputs = upload(arrays | draws.inputs | scores.inputs, self.device)
         if batch.awaiting_rows:
             # A request that drew NO_TOKEN is about to fail. Until the host sees that, it runs on token 0.
@@ -70,11 +80,12 @@ class Runner:
             return self.model.logits(hidden.index_select(0, chosen_rows))
 
         kernels = self.attention.kernels
-        logits = self.model.logits(hidden[:tokens]) if decoding else logits_at(inputs["last_rows"])
-        outputs = draws.launch(kernels, logits, inputs) | scores.launch(kernels, logits_at, inputs)
+        logits = self.model.logits(hidden[:tokens]) if decoding else logits_at(inputs["drawn_rows"])
+        outputs = draws.launch(kernels, logits, inputs, self._download)
+        outputs |= scores.launch(kernels, logits_at, inputs)
         outputs["faults"] = self.attention.faults[:tokens]
-        self._drawn = outputs["tokens"]
-        return Flight(batch, layout, draws, scores, Download(outputs, self.device))
+        self._drawn, self._download = outputs["tokens"], Download(outputs, self.device)
+        return Flight(batch, layout, draws, scores, self._download)
 
     def capture(self, batch: Batch) -> None:
         """Make a graph for steps of this batch's shape and size, if the attention backend allows one."""
@@ -83,8 +94,19 @@ class Runner:
             self.graphs.capture(rows, key, decoding=rows == len(batch.sequences))
 
 
+def _drafted_rows(batch: Batch) -> list[int]:
+    return [draft.first_row + i for draft in batch.drafts for i in range(len(draft.tokens))]
+
+
+def _drawn_rows(batch: Batch, layout: StepLayout) -> Ints:
+    last_known = layout.first_rows + (np.array(batch.ends, np.int32) - layout.starts - 1)
+    return np.concatenate([last_known, np.array(_drafted_rows(batch), np.int32)])
+
+
 def _lay_out(batch: Batch) -> StepLayout:
     starts, ends = np.array(batch.starts, np.int32), np.array(batch.ends, np.int32)
+    for draft in batch.drafts:
+        ends[draft.batch_index] += len(draft.tokens)
     block_offsets = np.zeros(len(ends) + 1, np.int32)
     np.cumsum(-(-ends // batch.block_size), out=block_offsets[1:])
     return StepLayout(

@@ -6,76 +6,74 @@ A kernel runs only if some row needs it, and the other rows then pass through it
 
 from collections.abc import Callable
 from itertools import accumulate
-from operator import attrgetter
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from samebits.kernels.interface import GREEDY, KernelSet, Logprobs, Truncation
+from samebits.workers.execution.masks import Masks
 from samebits.workers.execution.noise import noise
-from samebits.workers.execution.transfer import Arrays, Tensors
+from samebits.workers.execution.penalties import Biases, Penalties
+from samebits.workers.execution.transfer import Arrays, Download, Tensors
 from samebits.workers.messages import TokenLogprobs
 from samebits.workers.scheduling.batch import Batch
+from samebits.workers.scheduling.steering import NO_LOGPROBS, SETTINGS
 
-MIN_TEMPERATURE = 1e-5  # below this, sampling is greedy
 SCORED_ROWS = 256  # how many rows of logits exist at once while prompts are scored
 
-_NEUTRAL = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0}
-_INT32_MAX = 2**31 - 1
 _SCORE_NAMES = tuple(f"scored_{name}" for name in Logprobs._fields)
 
 
 class Draws:
-    """The next token of each sequence in a batch."""
+    """The tokens that a batch draws. With `processed`, logprobs are those that a token was drawn by."""
 
-    def __init__(self, batch: Batch) -> None:
-        samplings = [sequence.sampling for sequence in batch.sequences]
-        self._counts = [sampling.logprobs for sampling in samplings]
-        self._count = max((count for count in self._counts if count is not None), default=None)
+    def __init__(self, batch: Batch, *, processed: bool = False) -> None:
+        settings = np.frombuffer(b"".join([sequence.settings for sequence in batch.drawing]), SETTINGS)
+        self._processed = processed
+        self._counts = settings["logprobs"]
+        self._count = int(self._counts.max())
         self.inputs: Arrays = {}
+        if not settings["greedy"].all():
+            bits = noise(settings["seed"], settings["choice"], batch.drawn_positions)
+            bits[settings["greedy"]] = GREEDY
+            self.inputs["noise"] = bits
+            if settings["truncated"].any():
+                self.inputs |= {name: settings[name] for name in Truncation._fields}
+        self._edits: tuple[Biases, Penalties, Masks] | None = None
+        if settings["edited"].any():
+            self._edits = Biases(batch, settings), Penalties(batch, settings), Masks(batch, settings)
+            self.inputs |= self._edits[0].inputs | self._edits[1].inputs
 
-        def column(name: str, dtype: type[np.generic]) -> NDArray[Any]:
-            return np.fromiter(map(attrgetter(name), samplings), dtype, len(samplings))
-
-        temperature = column("temperature", np.float64)
-        greedy = temperature < MIN_TEMPERATURE
-        if greedy.all():
-            return
-        bits = noise(column("seed", np.int64), column("choice", np.int64), batch.ends)
-        bits[greedy] = GREEDY
-        self.inputs["noise"] = bits
-        settings: Arrays = {
-            "temperature": temperature.astype(np.float32),
-            "top_k": np.minimum(column("top_k", np.int64), _INT32_MAX).astype(np.int32),
-            "top_p": column("top_p", np.float32),
-            "min_p": column("min_p", np.float32),
-        }
-        for name, neutral in _NEUTRAL.items():
-            settings[name][greedy] = neutral
-        if any((settings[name] != neutral).any() for name, neutral in _NEUTRAL.items()):
-            self.inputs |= settings
-
-    def launch(self, kernels: KernelSet[Any], logits: Tensor, inputs: Tensors) -> Tensors:
-        truncated = logits
+    def launch(
+        self, kernels: KernelSet[Any], logits: Tensor, inputs: Tensors, previous: Download | None = None
+    ) -> Tensors:
+        """May overwrite `logits`. `previous` holds the tokens of the step before."""
+        raw, reporting = logits, self._count != NO_LOGPROBS
+        if self._edits:
+            biases, penalties, masks = self._edits
+            logits = logits.clone() if reporting and not self._processed else logits
+            biases.apply(logits, inputs)
+            penalties.apply(logits, inputs)
+            masks.apply(logits, previous)
         if "temperature" in inputs:
-            truncated = kernels.truncate(logits, Truncation(*(inputs[name] for name in Truncation._fields)))
-        outputs = {"tokens": kernels.draw(truncated, inputs.get("noise"))}
-        if self._count is not None:
-            outputs |= kernels.logprobs(logits, outputs["tokens"], self._count)._asdict()
+            logits = kernels.truncate(logits, Truncation(*(inputs[name] for name in Truncation._fields)))
+        outputs = {"tokens": kernels.draw(logits, inputs.get("noise"))}
+        if reporting:
+            reported = logits if self._processed else raw
+            outputs |= kernels.logprobs(reported, outputs["tokens"], self._count)._asdict()
         return outputs
 
     def read(self, outputs: Arrays) -> list[TokenLogprobs | None]:
-        if self._count is None:
+        if self._count == NO_LOGPROBS:
             return [None] * len(self._counts)
         columns = [outputs[name].tolist() for name in Logprobs._fields]
-        if self._counts.count(self._count) == len(self._counts):
+        if self._counts.min() == self._count:
             return list(map(TokenLogprobs, *columns))
         return [
-            None if count is None else TokenLogprobs(chosen, ids[:count], top[:count])
-            for count, chosen, ids, top in zip(self._counts, *columns, strict=True)
+            None if count == NO_LOGPROBS else TokenLogprobs(chosen, ids[:count], top[:count])
+            for count, chosen, ids, top in zip(self._counts.tolist(), *columns, strict=True)
         ]
 
 

@@ -16,7 +16,7 @@ Tensors = dict[str, Tensor]
 
 # Triton compiles a kernel again for a pointer that is aligned otherwise.
 _ALIGNMENT = 16
-_DTYPES = {np.int32: torch.int32, np.int64: torch.int64, np.float32: torch.float32}
+_DTYPES = {np.uint8: torch.uint8, np.int32: torch.int32, np.int64: torch.int64, np.float32: torch.float32}
 
 
 def upload(arrays: Arrays, device: torch.device) -> Tensors:

@@ -5,27 +5,35 @@ They all write to block 0 and bypass the scheduler, so nothing of theirs enters 
 
 from dataclasses import replace
 
+import numpy as np
+import torch
+
 from samebits.kernels.attention.base import Capacity
 from samebits.workers.execution.graphs import buckets
+from samebits.workers.execution.masks import apply_bits
 from samebits.workers.execution.runner import Runner
 from samebits.workers.execution.sampling import SCORED_ROWS
 from samebits.workers.messages import Request, Sampling
 from samebits.workers.scheduling.batch import Batch
+from samebits.workers.scheduling.scheduler import most_drafted
 from samebits.workers.scheduling.sequence import Sequence
 
 _GREEDY = Sampling(max_tokens=1)
 _RANDOM = replace(_GREEDY, temperature=1.0)
-_EVERYTHING = replace(_GREEDY, temperature=0.5, top_k=2, top_p=0.5, min_p=0.1, logprobs=1, prompt_logprobs=1)
+_EDITED = replace(_GREEDY, repetition_penalty=2.0, logit_bias=((0, 1.0),))
+_EVERYTHING = replace(_EDITED, temperature=0.5, top_k=2, top_p=0.5, min_p=0.1, logprobs=1, prompt_logprobs=1)
 
 
 def run_samplers(runner: Runner) -> None:
     """A few tiny steps that take each path through the sampler, and feed its tokens back."""
     capacity = runner.attention.capacity
     runner.launch(_prefill(capacity, min(2, capacity.tokens), _EVERYTHING)).wait()
-    for sampling in (_GREEDY, _RANDOM):
+    for sampling in (_GREEDY, _RANDOM, _EDITED):
         batch = _decode(capacity, 1, sampling)
+        batch.sequences[0].tokens.pop()
         batch.awaiting_rows, batch.awaited_indexes = [0], [0]
         runner.launch(batch).wait()
+    apply_bits(torch.zeros((1, 8), device=runner.device), [0], np.ones((1, 1), np.uint8))
 
 
 def run_largest(runner: Runner) -> None:
@@ -33,6 +41,8 @@ def run_largest(runner: Runner) -> None:
     capacity = runner.attention.capacity
     runner.launch(_batch(capacity, capacity.tokens, capacity.sequences, _EVERYTHING)).wait()
     runner.launch(_prefill(capacity, capacity.tokens)).wait()
+    if runner.speculation:
+        runner.launch(_drafting(capacity, _most_draws(capacity))).wait()
     for tokens in (1, min(2, capacity.tokens, capacity.length)):
         runner.launch(_batch(capacity, tokens, 1, _GREEDY, start=capacity.length - tokens)).wait()
 
@@ -47,6 +57,9 @@ def run_sizes(runner: Runner, *, capture: bool) -> None:
     batches.sort(key=lambda batch: -len(batch.token_ids))
     for batch in batches:
         runner.launch(batch).wait()
+    if runner.speculation:
+        for rows in {min(rows, _most_draws(capacity)) for rows in mixed}:
+            runner.launch(_drafting(capacity, rows)).wait()
     if capture:
         for batch in batches:
             runner.capture(batch)
@@ -62,6 +75,22 @@ def _decode(capacity: Capacity, sequences: int, sampling: Sampling) -> Batch:
 
 def _prefill(capacity: Capacity, tokens: int, sampling: Sampling = _GREEDY) -> Batch:
     return _batch(capacity, tokens, -(-tokens // capacity.length), sampling)
+
+
+def _most_draws(capacity: Capacity) -> int:
+    return min(capacity.sequences + most_drafted(capacity.tokens), capacity.tokens)
+
+
+def _drafting(capacity: Capacity, rows: int) -> Batch:
+    """Draws a token after each of its rows."""
+    batch, sequences = Batch(capacity.block_size), -(-rows // capacity.length)
+    for index in range(sequences):
+        sequence = Sequence(Request(index, [0], _EVERYTHING))
+        sequence.draft = [0] * ((rows + index) // sequences - 1)
+        sequence.blocks.extend([0] * -(-capacity.length // capacity.block_size))
+        batch.add_known(sequence, rows)
+        batch.add_draft(sequence.draft)
+    return batch
 
 
 def _batch(capacity: Capacity, tokens: int, sequences: int, sampling: Sampling, start: int = 0) -> Batch:

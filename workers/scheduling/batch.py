@@ -2,6 +2,7 @@
 
 from array import array
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from samebits.workers.messages import TokenLogprobs
@@ -16,20 +17,43 @@ class Scoring(NamedTuple):
     targets: list[int]
 
 
+class Draft(NamedTuple):
+    """Guessed tokens, in the rows that follow a sequence's known ones."""
+
+    batch_index: int
+    first_row: int
+    tokens: list[int]
+
+
 class Batch:
-    """A run of consecutive positions from each of some sequences. Each position is a row."""
+    """A run of consecutive positions from each of some sequences. Each position is a row.
+
+    A token is drawn after each sequence's last known row, and then after each row of each draft.
+    """
 
     def __init__(self, block_size: int) -> None:
         self.block_size = block_size
         self.sequences: list[Sequence] = []
         self.starts: list[int] = []
-        self.ends: list[int] = []
-        self.blocks = array("i")  # each sequence's in turn, up to its end
+        self.ends: list[int] = []  # without drafts
+        self.blocks = array("i")  # each sequence's in turn, up to its last row
         self.token_ids: list[int] = []
         # The rows whose tokens the step before is still drawing, and their sequences' places in that step.
         self.awaiting_rows: list[int] = []
         self.awaited_indexes: list[int] = []
         self.scoring: list[Scoring] = []
+        self.drafts: list[Draft] = []
+
+    @cached_property
+    def drawing(self) -> list[Sequence]:
+        """The sequence of each draw."""
+        return self.sequences + [self.sequences[d.batch_index] for d in self.drafts for _ in d.tokens]
+
+    @cached_property
+    def drawn_positions(self) -> list[int]:
+        """The position of the token that each draw gives."""
+        ends = self.ends
+        return ends + [ends[d.batch_index] + 1 + i for d in self.drafts for i in range(len(d.tokens))]
 
     def add_awaited(self, sequence: Sequence) -> None:
         """Add the position of a token that has not reached the host yet."""
@@ -52,6 +76,13 @@ class Batch:
         self.blocks += sequence.blocks[: -(-end // self.block_size)]
         self._advance(sequence, end)
 
+    def add_draft(self, tokens: list[int]) -> None:
+        """Go on with the sequence that was added last. It must have the blocks."""
+        size, end = self.block_size, self.ends[-1]
+        self.drafts.append(Draft(len(self.sequences) - 1, len(self.token_ids), tokens))
+        self.token_ids += tokens
+        self.blocks += self.sequences[-1].blocks[-(-end // size) : -(-(end + len(tokens)) // size)]
+
     def _advance(self, sequence: Sequence, end: int) -> None:
         sequence.batch_index = len(self.sequences)
         self.sequences.append(sequence)
@@ -62,8 +93,8 @@ class Batch:
 
 @dataclass(frozen=True)
 class Outcome:
-    # For each sequence, the token drawn after its last row. It means nothing in the middle of a prompt.
+    # For each draw. It means nothing in the middle of a prompt, and is negative after a draft's faulty row.
     tokens: list[int]
     logprobs: list[TokenLogprobs | None]
     scores: list[list[TokenLogprobs]]  # for each of the batch's `scoring`
-    faulty: list[int]  # the places of sequences with a key, value or score that was not a number
+    faulty: list[int]  # the places of sequences whose known rows had a key, value or score that was no number

@@ -2,15 +2,20 @@
 
 A batch may be scheduled while the one before it is in flight, but that one must be recorded before the next
 is scheduled. Batches run in order, so a block can be handed on while a step in flight still writes to it.
+While the scheduler is `drafting`, a batch must be recorded before the next is scheduled.
 """
 
 from collections import OrderedDict
+from itertools import islice
 from typing import Literal
 
 from samebits.kernels.errors import RequestError
+from samebits.workers.config import Speculation
+from samebits.workers.grammars import Guide
 from samebits.workers.messages import Request, TokenLogprobs, Update
 from samebits.workers.scheduling.batch import Batch, Outcome
 from samebits.workers.scheduling.blocks import BlockPool
+from samebits.workers.scheduling.lookup import Lookup
 from samebits.workers.scheduling.sequence import Sequence
 
 # Which positions the prefix cache may hold.
@@ -20,34 +25,61 @@ Caching = Literal["all", "prompts", "none"]
 FAULT = "The model computed a value that is not finite for this request. Check the checkpoint's weights."
 
 
+def most_drafted(max_tokens: int) -> int:
+    """In one step. This leaves prompts their share, and keeps the step within the largest graphs."""
+    return min(max_tokens // 2, 512)
+
+
 class Scheduler:
     """The pool must hold the longest request, or that request would wait for ever."""
 
     def __init__(
-        self, pool: BlockPool, *, block_size: int, max_sequences: int, max_tokens: int, caching: Caching
+        self,
+        pool: BlockPool,
+        *,
+        block_size: int,
+        max_sequences: int,
+        max_tokens: int,
+        caching: Caching,
+        speculation: Speculation | None = None,
     ) -> None:
         self.pool = pool
         self.block_size = block_size
         self.max_sequences = max_sequences
         self.max_tokens = max_tokens
         self.caching = caching
+        self.speculation = speculation
+        # Set when a sequence has a guess, since a draft can only follow a token that has reached the host.
+        self.drafting = False
         # Oldest first. Only the last of `running` can be in the middle of its prompt.
         self.running: dict[int, Sequence] = {}
         self.waiting: OrderedDict[int, Sequence] = OrderedDict()
+        self.held: dict[int, Sequence] = {}  # until their grammars are compiled
         self.preemptions = 0
         self.cache_hit_tokens = 0
+        self.drafted_tokens = 0
+        self.accepted_tokens = 0
 
     @property
     def busy(self) -> bool:
-        return bool(self.running or self.waiting)
+        return bool(self.running or self.waiting or self.held)
 
-    def add(self, request: Request) -> None:
-        if request.id in self.running or request.id in self.waiting:
+    def add(self, request: Request, guide: Guide | None = None) -> None:
+        """A request with a guide is held until its `release`."""
+        if request.id in self.running or request.id in self.waiting or request.id in self.held:
             raise RequestError(f"Request {request.id} is still open. Give each request its own id.", "id")
-        self.waiting[request.id] = Sequence(request)
+        if guide:
+            self.held[request.id] = Sequence(request, guide)
+        else:
+            self.waiting[request.id] = Sequence(request, None, self.speculation and Lookup(self.speculation))
+
+    def release(self, request_id: int) -> None:
+        self.waiting[request_id] = self.held.pop(request_id)
 
     def abort(self, request_id: int) -> None:
-        if sequence := self.running.get(request_id) or self.waiting.get(request_id):
+        if (held := self.held.pop(request_id, None)) and held.guide:
+            held.guide.compiled.cancel()
+        elif sequence := self.running.get(request_id) or self.waiting.get(request_id):
             self._finish(sequence)
 
     def schedule(self) -> Batch:
@@ -62,24 +94,73 @@ class Scheduler:
                 batch.add_awaited(sequence)
             else:
                 batch.add_known(sequence, self.max_tokens)
+                if self.drafting and sequence.draft and sequence.computed == len(sequence.tokens):
+                    self._draft(sequence, batch)
         # A sequence that was just preempted must see its step in flight come back before it runs again.
         if self.preemptions == preemptions:
             self._admit(batch)
         return batch
 
     def record(self, batch: Batch, outcome: Outcome) -> list[Update]:
+        self.drafting = False
         updates = [self._fail(batch.sequences[i]) for i in outcome.faulty if not batch.sequences[i].finished]
         for scoring, scores in zip(batch.scoring, outcome.scores, strict=True):
             batch.sequences[scoring.batch_index].prompt_logprobs += scores
-        for sequence, end, token, logprobs in zip(
-            batch.sequences, batch.ends, outcome.tokens, outcome.logprobs, strict=True
-        ):
+        draws = zip(outcome.tokens, outcome.logprobs, strict=True)
+        for sequence, end, (token, logprobs) in zip(batch.sequences, batch.ends, draws, strict=False):
             if sequence.finished:
                 continue
             if end // self.block_size > sequence.sealed:
                 self._seal(sequence, end)
             if end == len(sequence.tokens):
                 updates.append(self._extend(sequence, token, logprobs))
+        for draft in batch.drafts:
+            sequence = batch.sequences[draft.batch_index]
+            updates += self._verify(sequence, draft.tokens, list(islice(draws, len(draft.tokens))))
+        if self.speculation:
+            self._guess(batch.sequences)
+        return updates
+
+    def _guess(self, sequences: list[Sequence]) -> None:
+        for sequence in sequences:
+            if sequence.lookup and not sequence.finished and len(sequence.tokens) > sequence.prompt_length:
+                sequence.draft = sequence.lookup.guess(sequence.tokens)
+                self.drafting |= bool(sequence.draft)
+
+    def _draft(self, sequence: Sequence, batch: Batch) -> None:
+        """Add as much of its guess as takes no row or block that another running sequence may need."""
+        size, end = self.block_size, sequence.computed
+        others = len(self.running) - len(batch.sequences)
+        count = min(
+            len(sequence.draft),
+            sequence.positions - end,
+            self.max_tokens - len(batch.token_ids) - others,
+            most_drafted(self.max_tokens) - (len(batch.token_ids) - len(batch.sequences)),
+            (len(sequence.blocks) + max(self.pool.free - others, 0)) * size - end,
+        )
+        if count > 0:
+            sequence.blocks.extend(
+                self.pool.acquire([], -(-(end + count) // size) - len(sequence.blocks)) or []
+            )
+            batch.add_draft(sequence.draft[:count])
+            self.drafted_tokens += count
+
+    def _verify(
+        self, sequence: Sequence, draft: list[int], draws: list[tuple[int, TokenLogprobs | None]]
+    ) -> list[Update]:
+        """A draft's row is just the row that would have come next, if its token is the one that was drawn."""
+        updates = []
+        for guessed, (token, logprobs) in zip(draft, draws, strict=True):
+            if sequence.finished or guessed != sequence.tokens[-1]:
+                break
+            self.accepted_tokens += 1
+            sequence.computed += 1
+            if token >= 0:
+                self._seal(sequence, sequence.computed)
+            updates.append(self._extend(sequence, token, logprobs))
+        kept = -(-sequence.computed // self.block_size)
+        self.pool.release(sequence.blocks[kept:])
+        del sequence.blocks[kept:]
         return updates
 
     def _grow(self, sequence: Sequence) -> bool:
@@ -143,7 +224,7 @@ class Scheduler:
         else:
             sequence.tokens.append(token)
             update = Update(sequence.id, [token], None if logprobs is None else [logprobs])
-            if token in sampling.stop_token_ids:
+            if token in sequence.stop_token_ids:
                 update.finish_reason = "stop"
             elif answered + 1 == sampling.max_tokens:
                 update.finish_reason = "length"
@@ -157,7 +238,9 @@ class Scheduler:
 
     def _fail(self, sequence: Sequence) -> Update:
         self._finish(sequence)
-        return Update(sequence.id, finish_reason="error", error=FAULT)
+        return Update(
+            sequence.id, finish_reason="error", error=(sequence.guide and sequence.guide.error) or FAULT
+        )
 
     def _finish(self, sequence: Sequence) -> None:
         sequence.finished = True

@@ -3,7 +3,10 @@
 import hashlib
 from array import array
 
+from samebits.workers.grammars import Guide
 from samebits.workers.messages import Request, TokenLogprobs
+from samebits.workers.scheduling.lookup import Lookup
+from samebits.workers.scheduling.steering import Bias, Tally, pack_settings
 
 
 class Sequence:
@@ -11,39 +14,58 @@ class Sequence:
     `prompt_logprobs` hold only what has come back."""
 
     __slots__ = (
+        "_biases",
         "_keys",
+        "_tally",
         "batch_index",
         "blocks",
         "cached_tokens",
         "computed",
+        "draft",
         "finished",
+        "first_stop",
+        "guide",
         "id",
+        "lookup",
         "positions",
         "prompt_length",
         "prompt_logprobs",
         "sampling",
         "scored",
         "sealed",
+        "settings",
+        "stop_token_ids",
         "tokens",
     )
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, guide: Guide | None = None, lookup: Lookup | None = None) -> None:
         self.id = request.id
         self.sampling = request.sampling
-        self.tokens = list(request.prompt)
-        self.prompt_length = len(self.tokens)
+        self.settings = pack_settings(self.sampling)
+        self.guide = guide
+        self.lookup = lookup
+        self.draft: list[int] = []  # a guess at what follows `tokens`
+        self.tokens = [*request.prompt, *request.answered]
+        self.prompt_length = len(request.prompt)
+        # Nothing can follow the end of a grammar.
+        self.stop_token_ids = {*self.sampling.stop_token_ids, *(guide.grammars.end_tokens if guide else ())}
+        # The first position that may hold a stop token.
+        self.first_stop = self.prompt_length + self.sampling.min_tokens
         # The most positions that it can need: the last token of an answer is never fed back.
         self.positions = self.prompt_length + max(self.sampling.max_tokens - 1, 0)
         self.computed = 0
         # Prompt positions from this one on must still give the logprob of the token after them.
-        self.scored = self.prompt_length - 1 if self.sampling.prompt_logprobs is None else 0
+        scoring = self.sampling.prompt_logprobs is not None and len(request.answered) == 0
+        self.scored = 0 if scoring else self.prompt_length - 1
         self.prompt_logprobs: list[TokenLogprobs] = []
         self.blocks = array("i")
         self.sealed = 0  # leading blocks that came from the prefix cache or were offered to it
         self.cached_tokens: int | None = None  # set when it is first admitted
         self.batch_index = 0  # its place in the last batch that held it
         self.finished = False
-        self._keys: list[bytes] = []
+        self._keys = [_chain_start(request.cache_salt)]
+        self._biases: dict[bool, Bias] = {}
+        self._tally: Tally | None = None
 
     @property
     def skippable(self) -> int:
@@ -51,10 +73,30 @@ class Sequence:
         return self.scored if self.scored < self.prompt_length - 1 else len(self.tokens) - 1
 
     def block_key(self, index: int, block_size: int) -> bytes:
-        """A SHA-256 chain over every token up to the end of a full block."""
+        """A SHA-256 chain over the salt and every token up to the end of a full block."""
         keys = self._keys
-        while len(keys) <= index:
-            start = len(keys) * block_size
+        while len(keys) <= index + 1:
+            start = (len(keys) - 1) * block_size
             tokens = array("i", self.tokens[start : start + block_size])
-            keys.append(hashlib.sha256((keys[-1] if keys else b"") + tokens.tobytes()).digest())
-        return keys[index]
+            keys.append(hashlib.sha256(keys[-1] + tokens.tobytes()).digest())
+        return keys[index + 1]
+
+    def bias_at(self, position: int) -> Bias:
+        # With a grammar, it is the mask that holds back the stop tokens.
+        may_stop = position >= self.first_stop or self.guide is not None
+        if may_stop not in self._biases:
+            self._biases[may_stop] = Bias(self.sampling, may_stop=may_stop)
+        return self._biases[may_stop]
+
+    def tally(self) -> Tally:
+        if self._tally is None:
+            self._tally = Tally(self.tokens[: self.prompt_length], self.sampling)
+        self._tally.catch_up(self.tokens)
+        return self._tally
+
+
+def _chain_start(salt: str | None) -> bytes:
+    if salt is None:
+        return bytes(32)
+    # Another hash than the chain's, so that no salt can pass for a block of somebody's tokens.
+    return hashlib.blake2s(salt.encode(errors="surrogatepass")).digest()

@@ -1,0 +1,63 @@
+"""Removing the tokens that a row's grammar does not allow."""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from samebits.workers.execution.transfer import Download, upload
+from samebits.workers.scheduling.batch import Batch
+
+
+class Masks:
+    def __init__(self, batch: Batch, settings: NDArray[Any]) -> None:
+        self._batch = batch
+        # Only a sequence's own row can be guided, because a grammar gets no drafts.
+        guided = np.flatnonzero(settings["guided"]).tolist()
+        self.rows = [row for row in guided if batch.ends[row] >= len(batch.sequences[row].tokens)]
+
+    def apply(self, logits: Tensor, previous: Download | None) -> None:
+        """Waits for the tokens of the `previous` step, while the device runs this step's forward pass."""
+        if self.rows:
+            apply_bits(logits, self.rows, self._allowed(previous))
+
+    def _allowed(self, previous: Download | None) -> NDArray[np.uint8]:
+        batch = self._batch
+        # A sequence that awaits its token has one row, and those come in the order of their sequences.
+        awaiting = (row for row, end in enumerate(batch.ends) if end > len(batch.sequences[row].tokens))
+        places = dict(zip(awaiting, batch.awaited_indexes, strict=True))
+        drawn = previous.wait()["tokens"].tolist() if previous and places else []
+        steps = []
+        for row in self.rows:
+            sequence = batch.sequences[row]
+            assert sequence.guide is not None
+            newest = drawn[places[row]] if row in places else sequence.tokens[-1]
+            steps.append((sequence.guide, batch.ends[row], newest))
+        masks = steps[0][0].grammars.masks(steps)
+        for row, mask in zip(self.rows, masks, strict=True):
+            sequence = batch.sequences[row]
+            if batch.ends[row] < sequence.first_stop:
+                going_on = mask.copy()
+                for token in sequence.stop_token_ids:
+                    going_on[token >> 3] &= 0xFF ^ (1 << (token & 7))
+                if going_on.any():  # otherwise min_tokens gives way
+                    mask[:] = going_on
+        return masks
+
+
+def apply_bits(logits: Tensor, rows: list[int], masks: NDArray[np.uint8]) -> None:
+    """Add -inf where a bit is clear. Adding keeps a NaN, so that a fault cannot hide behind a mask."""
+    inputs = upload({"rows": np.array(rows, np.int64), "masks": masks.ravel()}, logits.device)
+    amounts = _amounts_by_byte(logits.device)[inputs["masks"].long()].view(len(rows), -1)
+    masked = logits.index_select(0, inputs["rows"]).add_(amounts[:, : logits.shape[1]])
+    logits.index_copy_(0, inputs["rows"], masked)
+
+
+@cache
+def _amounts_by_byte(device: torch.device) -> Tensor:
+    bits = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
+    # Adding -0 changes no number, not even -0.
+    return torch.from_numpy(np.where(bits, -0.0, -np.inf).astype(np.float32)).to(device)
