@@ -148,11 +148,19 @@ class KernelSet(ABC, Generic[GroupsT]):
         """
 
     @abstractmethod
-    def draw(self, logits: Tensor, noise: Tensor | None) -> Tensor:
+    def draw(self, logits: Tensor, noise: Tensor | None, truncation: Truncation | None = None) -> Tensor:
         """One int32 token for each row of fp32 logits, or NO_TOKEN.
 
-        `noise` is int64: 63 random bits, or GREEDY. None makes every row greedy.
+        `noise` is int64: 63 random bits, or GREEDY, which goes with a neutral truncation. None makes every
+        row greedy. The token follows the distribution that `truncate` gives, at a fraction of its cost.
         """
+
+    def draw_and_score(
+        self, logits: Tensor, noise: Tensor | None, truncation: Truncation | None, count: int
+    ) -> tuple[Tensor, Logprobs]:
+        """`draw`, and `logprobs` of the same logits at its tokens."""
+        tokens = self.draw(logits, noise, truncation)
+        return tokens, self.logprobs(logits, tokens, count)
 
     @abstractmethod
     def logprobs(self, logits: Tensor, tokens: Tensor, count: int) -> Logprobs:

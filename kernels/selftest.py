@@ -31,7 +31,7 @@ logger = logging.getLogger(__name__)
 KNOWN_ANSWERS = {
     "linear": "4aadc90796250129",
     "norm": "74105b1bbba92661",
-    "sampler": "df930a4941cda8b3",
+    "sampler": "b2ef4ebd19fe3076",
     "attention": "7c35c6e4d6a5dc4c",
     "experts": "30c441e7abff4ba6",
     "fp8_linear": "a43ae064ae185292",
@@ -124,14 +124,13 @@ class _Probe:
         truncation = Truncation(
             temperature=torch.tensor([1, 0.6, 1.3, 0.9], device=device),
             top_k=torch.tensor([0, 41, 0, 700], dtype=torch.int32, device=device),
-            top_p=torch.tensor([1, 1, 0.8, 0.9], device=device),
+            top_p=torch.tensor([1, 1, 0.2, 0.9], device=device),
             min_p=torch.tensor([0, 0, 0.02, 0.3], device=device),
         )
         noise = self._integers(63, len(logits))
         noise[0] = GREEDY
-        truncated = self.kernels.truncate(logits, truncation)
-        tokens = self.kernels.draw(truncated, noise.to(device))
-        yield from (truncated, tokens, *self.kernels.logprobs(logits, tokens, 5))
+        tokens, scores = self.kernels.draw_and_score(logits, noise.to(device), truncation, 5)
+        yield from (tokens, *scores)
 
     def _steps(self, shape: AttentionShape) -> Iterator[tuple[Any, slice]]:
         """A backend that has begun a prefill past the first chunk, then a decode; and the tokens of each."""

@@ -130,7 +130,8 @@ class PagedAttention(ABC):
         their output is undefined. The layout may be empty.
 
         A CUDA graph of `attend` calls can be replayed after any `begin` with equal `rows` and an equal
-        result. None means that this step cannot run in a graph.
+        result. None means that this step cannot run in a graph. The graph of a mixed step also serves a step
+        that only decodes, or is empty.
         """
 
 

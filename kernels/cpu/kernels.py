@@ -1,6 +1,7 @@
 """The kernel set of a CPU. It checks and allocates tensors, and hands their addresses to compiled code."""
 
 import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -63,6 +64,11 @@ def _activate(x: Tensor) -> Tensor:
     out = torch.empty(*leading, width // 2, dtype=bfloat16)
     layers.activate(x.data_ptr(), x.numel() // width, width // 2, out.data_ptr())
     return out
+
+
+def _settings(columns: Sequence[Tensor | None], rows: int) -> tuple[int, int, int, int]:
+    temperature, top_k, top_p, min_p = map(address, columns, (float32, int32, float32, float32), [rows] * 4)
+    return temperature, top_k, top_p, min_p
 
 
 def _logit_rows(logits: Tensor) -> tuple[int, int]:
@@ -167,21 +173,18 @@ class CpuKernels(KernelSet[Groups]):
 
     def truncate(self, logits: Tensor, truncation: Truncation) -> Tensor:
         rows, size = logits.shape
-        temperature, top_k, top_p, min_p = (column.contiguous() for column in truncation)
+        columns = [column.contiguous() for column in truncation]
         out = torch.empty(rows, size, dtype=float32)
-        sampling.truncate(
-            *_logit_rows(logits),
-            *(address(temperature, float32, rows), address(top_k, int32, rows)),
-            *(address(top_p, float32, rows), address(min_p, float32, rows)),
-            *(rows, size, out.data_ptr()),
-        )
+        sampling.truncate(*_logit_rows(logits), *_settings(columns, rows), rows, size, out.data_ptr())
         return out
 
-    def draw(self, logits: Tensor, noise: Tensor | None) -> Tensor:
+    def draw(self, logits: Tensor, noise: Tensor | None, truncation: Truncation | None = None) -> Tensor:
         rows, size = logits.shape
         noise = None if noise is None else noise.contiguous()
+        columns = [column.contiguous() for column in truncation] if truncation else [None] * 4
         tokens = torch.empty(rows, dtype=int32)
-        sampling.draw(*_logit_rows(logits), address(noise, int64, rows), rows, size, tokens.data_ptr())
+        sources = *_logit_rows(logits), *_settings(columns, rows), address(noise, int64, rows)
+        sampling.draw(*sources, rows, size, tokens.data_ptr())
         return tokens
 
     def logprobs(self, logits: Tensor, tokens: Tensor, count: int) -> Logprobs:

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy import float32
 
-from samebits.kernels.arithmetic import WEIGHT_BITS
+from samebits.kernels.arithmetic import MIX_MULTIPLIERS, MIX_STEP, WEIGHT_BITS
 from samebits.kernels.cpu.jit import helper, kernel
 from samebits.kernels.cpu.memory import Pointer, at, floats, int32s, int64s, release, zeros
 from samebits.kernels.cpu.ranking import best_keys, index_of, last_key_of_run, rank_key
@@ -20,6 +20,7 @@ from samebits.kernels.cpu.scalars import (
 from samebits.kernels.interface import GREEDY, NO_TOKEN
 
 _FULL_WEIGHT = float32(2**WEIGHT_BITS)
+_MIX_STEP, _MIX_FIRST, _MIX_SECOND = map(np.uint64, (MIX_STEP, *MIX_MULTIPLIERS))
 
 
 @helper
@@ -42,6 +43,68 @@ def _weigh(logits: Pointer, vocabulary: int, top: float32, weights: Pointer) -> 
     return total
 
 
+@helper
+def _narrow(
+    scaled: Pointer, size: int, top: float32, top_k: int, min_p: float32, keys: Pointer, weights: Pointer
+) -> int:
+    """Remove what min-p and top-k remove. Fills `keys` and `weights`, and returns the weight that is left."""
+    for i in range(size):
+        keys[i], weights[i] = rank_key(scaled[i], i), 1
+    last_key = last_key_of_run(keys, weights, size, top_k) if 0 < top_k < size else 0
+    _weigh(scaled, size, top, weights)
+    least_weight, left = int(min_p * _FULL_WEIGHT), 0
+    for i in range(size):
+        if weights[i] < least_weight or keys[i] < last_key:
+            weights[i], scaled[i] = 0, -INFINITY
+        left += weights[i]
+    return left
+
+
+@helper
+def _scale(raw: Pointer, size: int, temperature: float32, scaled: Pointer) -> float32:
+    """Returns the maximum."""
+    factor = float32(1) / temperature
+    for i in range(size):
+        scaled[i] = raw[i] * factor
+    return _maximum(scaled, size)
+
+
+@helper
+def _top_p_weight(top_p: float32, left: int) -> int:
+    return max(1, multiply_shift(max(0, int(top_p * 2.0**32)), left, 32))
+
+
+@helper
+def _pick(weights: Pointer, total: int, bits: int) -> int:
+    token, ahead = 0, multiply_shift(bits, total, 63)
+    while ahead >= weights[token]:
+        ahead -= weights[token]
+        token += 1
+    return token
+
+
+@helper
+def _next_bits(bits: int) -> int:
+    state = np.uint64(bits) + _MIX_STEP
+    state = (state ^ (state >> np.uint64(30))) * _MIX_FIRST
+    state = (state ^ (state >> np.uint64(27))) * _MIX_SECOND
+    return int(np.int64((state ^ (state >> np.uint64(31))) >> np.uint64(1)))
+
+
+@helper
+def _pick_within(weights: Pointer, keys: Pointer, size: int, total: int, limit: int, bits: int) -> int:
+    """Pick until less than `limit` of the weight is ahead of the token."""
+    while True:
+        token = _pick(weights, total, bits)
+        key, total = keys[token], 0
+        for i in range(size):
+            weights[i] = weights[i] if keys[i] > key else 0
+            total += weights[i]
+        if total < limit:
+            return token
+        bits = _next_bits(bits)
+
+
 @kernel
 def truncate(
     logits: int,
@@ -54,53 +117,56 @@ def truncate(
     size: int,
     out: int,
 ) -> None:
-    keys, weights, ones = zeros(size, np.int64), zeros(size, np.int64), zeros(size, np.int64)
+    keys, weights = zeros(size, np.int64), zeros(size, np.int64)
     for row in range(rows):
-        raw, scaled = at(floats(logits), row * stride), at(floats(out), row * size)
-        divisor, share = floats(temperature)[row], floats(top_p)[row]
-        count = np.int64(int32s(top_k)[row])
-        least_weight = int(floats(min_p)[row] * _FULL_WEIGHT)
-        for i in range(size):
-            scaled[i] = raw[i] / divisor
-        top = _maximum(scaled, size)
-        if not np.isfinite(top) or not (least_weight > 0 or 0 < count < size or share < 1):
+        scaled, share = at(floats(out), row * size), floats(top_p)[row]
+        top = _scale(at(floats(logits), row * stride), size, floats(temperature)[row], scaled)
+        if not np.isfinite(top):
             continue
-        _weigh(scaled, size, top, weights)
-        for i in range(size):
-            keys[i], ones[i] = rank_key(scaled[i], i), 1
-        last_key = last_key_of_run(keys, ones, size, int(count)) if 0 < count < size else 0
-        left = 0
-        for i in range(size):
-            if weights[i] < least_weight or keys[i] < last_key:
-                weights[i], scaled[i] = 0, -INFINITY
-            left += weights[i]
+        left = _narrow(scaled, size, top, np.int64(int32s(top_k)[row]), floats(min_p)[row], keys, weights)
         if share < 1 and left > 0:
-            target = max(1, multiply_shift(max(0, int(share * 2.0**32)), left, 32))
-            last_key = last_key_of_run(keys, weights, size, target)
+            last_key = last_key_of_run(keys, weights, size, _top_p_weight(share, left))
             for i in range(size):
                 if keys[i] < last_key:
                     scaled[i] = -INFINITY
-    release((keys, weights, ones))
+    release((keys, weights))
 
 
 @kernel
-def draw(logits: int, stride: int, noise: int, rows: int, size: int, tokens: int) -> None:
-    weights = zeros(size if noise else 0, np.int64)
+def draw(
+    logits: int,
+    stride: int,
+    temperature: int,
+    top_k: int,
+    top_p: int,
+    min_p: int,
+    noise: int,
+    rows: int,
+    size: int,
+    tokens: int,
+) -> None:
+    """`noise` may be null, and so may the four before it together."""
+    scratch = size if noise else 0
+    keys, weights, scaled = zeros(scratch, np.int64), zeros(scratch, np.int64), zeros(scratch, np.float32)
     for row in range(rows):
-        values = at(floats(logits), row * stride)
-        top, token = _maximum(values, size), 0
+        values, bits = at(floats(logits), row * stride), int64s(noise)[row] if noise else GREEDY
+        shaped = temperature != 0 and bits > GREEDY
+        top = _scale(values, size, floats(temperature)[row], scaled) if shaped else _maximum(values, size)
+        token = 0
         if not np.isfinite(top):
             token = NO_TOKEN
-        elif not noise or int64s(noise)[row] <= GREEDY:
+        elif bits <= GREEDY:
             while values[token] != top:
                 token += 1
+        elif shaped:
+            left = _narrow(scaled, size, top, np.int64(int32s(top_k)[row]), floats(min_p)[row], keys, weights)
+            limit = _top_p_weight(floats(top_p)[row], left) if floats(top_p)[row] < 1 else left
+            token = _pick_within(weights, keys, size, left, limit, bits)
         else:
-            ahead = multiply_shift(int64s(noise)[row], _weigh(values, size, top, weights), 63)
-            while ahead >= weights[token]:
-                ahead -= weights[token]
-                token += 1
+            token = _pick(weights, _weigh(values, size, top, weights), bits)
         int32s(tokens)[row] = token
-    release((weights,))
+    release((keys, weights))
+    release((scaled,))
 
 
 @kernel

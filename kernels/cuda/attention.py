@@ -27,6 +27,8 @@ from samebits.kernels.interface import KernelSet
 
 _PARTIAL_BYTES = 64 << 20
 _MAX_GRID_HEIGHT = 65535
+# Each phase's job span takes 16 bytes, since Triton compiles again for another alignment.
+_HEADER = 8
 
 
 def _heads(count: int, size: int) -> Constants:
@@ -39,12 +41,14 @@ class _Phase:
 
     tile: AttentionTile
     walk: softmax_walk.Walk
-    jobs: Tensor
-    job_count: Tensor
+    job_span: Tensor
 
 
 class _TritonPaged(PagedAttention):
-    """Keeps a step's description at fixed addresses, where a replayed graph finds it."""
+    """Keeps a step's description at a fixed address, where a replayed graph finds it.
+
+    It goes up in one copy: the job spans, each row's position and slot, the block tables, then the jobs.
+    """
 
     def __init__(
         self, kernels: KernelSet[Any], shape: AttentionShape, capacity: Capacity, rotary: Tensor
@@ -59,13 +63,18 @@ class _TritonPaged(PagedAttention):
         self._arrivals = self._integers(partials, shape.kv_heads)
         self._jobs_at_once = ceil_div(hardware().processors * decode_tile.programs, shape.kv_heads)
 
-        self._job_counts = self._integers(2, 4)
-        self._decode = self._phase(decode_tile, capacity.sequences, partials, self._job_counts[0])
-        self._prefill = self._phase(
-            attention_tile(shape, decode=False), capacity.tokens, 0, self._job_counts[1]
+        prefill_tile = attention_tile(shape, decode=False)
+        most_jobs = (
+            capacity.sequences * ceil_div(self._group, decode_tile.lanes)
+            + partials
+            + capacity.tokens * self._group // prefill_tile.lanes
+            + capacity.sequences
         )
-        self._places = self._integers(capacity.tokens, 2)
-        self._tables = self._integers(capacity.sequences * ceil_div(capacity.length, capacity.block_size))
+        most_blocks = capacity.sequences * ceil_div(capacity.length, capacity.block_size)
+        self._step = self._integers(_HEADER + 2 * capacity.tokens + most_blocks + most_jobs * len(work.Field))
+        self._decode = _Phase(decode_tile, decode_walk, self._step[: _HEADER // 2])
+        self._prefill = _Phase(prefill_tile, self._walk(prefill_tile), self._step[_HEADER // 2 : _HEADER])
+        self._places = self._step[_HEADER:]
         self._prefilling = False
 
     def _integers(self, *shape: int) -> Tensor:
@@ -77,10 +86,6 @@ class _TritonPaged(PagedAttention):
         by_tma = tile.tma and hardware().has_tma and block_size >= KEY_TILE
         return softmax_walk.Walk(tile.lanes, self._group, shape.kv_heads, size, extra, block_size, by_tma)
 
-    def _phase(self, tile: AttentionTile, tokens: int, pieces: int, job_count: Tensor) -> _Phase:
-        most_jobs = tokens * self._group // tile.lanes + self.capacity.sequences + pieces
-        return _Phase(tile, self._walk(tile), self._integers(most_jobs, len(work.Field)), job_count)
-
     def begin(self, layout: StepLayout, rows: int) -> Hashable:
         places = np.zeros((rows, 2), np.int32)
         places[:, 1] = -1
@@ -91,24 +96,26 @@ class _TritonPaged(PagedAttention):
         self._prefilling = not decoding.all()
         decode = work.whole_jobs(layout, decoding, self._group, self._decode.tile.lanes)
         decode = work.split_long_jobs(decode, self._jobs_at_once, len(self._partials))
-        job_counts = np.zeros(self._job_counts.shape, np.int32)
-        job_counts[0, 0] = len(decode)
-        uploads = [(self._places, places), (self._tables, layout.blocks), (self._decode.jobs, decode)]
+        prefill = decode[:0]
         if self._prefilling:
             prefill = work.whole_jobs(layout, ~decoding, self._group, self._prefill.tile.lanes)
-            job_counts[1, 0] = len(prefill)
-            uploads.append((self._prefill.jobs, prefill))
-        self._upload([*uploads, (self._job_counts, job_counts)])
+        tables_at = _HEADER + places.size
+        jobs_at = tables_at + layout.blocks.size
+        for jobs in (decode, prefill):
+            jobs[:, work.Field.TABLE_OFFSET] += tables_at
+        header = np.array(
+            [[jobs_at, len(decode), 0, 0], [jobs_at + decode.size, len(prefill), 0, 0]], np.int32
+        )
+        self._upload([header, places, layout.blocks, decode, prefill])
         self.faults.zero_()
         return self._prefilling
 
-    def _upload(self, uploads: list[tuple[Tensor, Ints]]) -> None:
-        # torch keeps a pinned block out of use until the copies that read it are done.
-        sizes = [array.size for _, array in uploads]
-        staged = torch.empty(sum(sizes), dtype=torch.int32, pin_memory=self.device.type == "cuda")
-        np.concatenate([array.ravel() for _, array in uploads], out=staged.numpy())
-        for (target, _), source in zip(uploads, staged.split(sizes), strict=True):
-            target.view(-1)[: len(source)].copy_(source, non_blocking=True)
+    def _upload(self, parts: list[Ints]) -> None:
+        # torch keeps a pinned block out of use until the copy that reads it is done.
+        size = sum(part.size for part in parts)
+        staged = torch.empty(size, dtype=torch.int32, pin_memory=self.device.type == "cuda")
+        np.concatenate([part.ravel() for part in parts], out=staged.numpy())
+        self._step[:size].copy_(staged, non_blocking=True)
 
     def _attend(self, layer: int, queries: Tensor, extra_queries: Tensor | None) -> Tensor:
         out = torch.empty_like(queries)
@@ -125,8 +132,8 @@ class _TritonPaged(PagedAttention):
             launch(
                 softmax_walk.attend,
                 (walk.kv_heads, min(programs, _MAX_GRID_HEIGHT)),
-                *(queries, extra_queries, parts[0], parts[1] if walk.extra else None, self._tables),
-                *(phase.jobs, phase.job_count, partials, self._arrivals, out, Constants(walk)),
+                *(queries, extra_queries, parts[0], parts[1] if walk.extra else None, self._step),
+                *(phase.job_span, partials, self._arrivals, out, Constants(walk)),
                 num_warps=phase.tile.warps,
                 num_stages=phase.tile.stages,
             )

@@ -49,15 +49,17 @@ def _turn(
     epsilon: tl.tensor,
     HEADS: tl.constexpr,
 ) -> tl.tensor:
-    """One token's heads in fp32, normed if there is a gain, and rotated."""
+    """One token's heads in fp32, normed if there is a gain, and rotated. Waits for the kernel before."""
     half: tl.constexpr = HEADS.size // 2
     _, columns, _ = _lanes(HEADS)
     cos, sin = tl.load(angles + columns % half), tl.load(angles + half + columns % half)
+    if gain is not None:
+        own_gain, partner_gain = _load_heads(gain, 0, 0, HEADS), _load_heads(gain, 0, half, HEADS)
+    follow_previous()
     own, partner = _load_heads(source, stride, 0, HEADS), _load_heads(source, stride, half, HEADS)
     if gain is not None:
         factor = inverse_rms(own, epsilon, HEADS.size)
-        own = own * factor * _load_heads(gain, 0, 0, HEADS)
-        partner = partner * factor * _load_heads(gain, 0, half, HEADS)
+        own, partner = own * factor * own_gain, partner * factor * partner_gain
     return own * cos + partner * tl.where(columns < half, sin * -1.0, sin)
 
 
@@ -97,7 +99,6 @@ def write_heads(
     BLOCK_SIZE: tl.constexpr,
 ) -> None:
     """For each row, three programs: its queries, its keys and its values."""
-    follow_previous()
     size: tl.constexpr = KEYS.size
     row = tl.program_id(0).to(tl.int64)
     angles = rotary + tl.load(places + 2 * row) * size
@@ -113,6 +114,7 @@ def write_heads(
             keys = _turn(qkv + QUERIES.count * size, size, angles, key_gain, epsilon, KEYS)
             _store_finite(cache, head_stride, keys, faults + row, KEYS)
         else:
+            follow_previous()
             values = _load_heads(qkv + (QUERIES.count + KEYS.count) * size, size, 0, KEYS)
             _store_finite(cache + KEYS.count * head_stride, head_stride, values, faults + row, KEYS)
 
@@ -137,7 +139,6 @@ def write_latents(
     LATENT: tl.constexpr,
 ) -> None:
     """For each row, two programs: its queries, and its latent and key."""
-    follow_previous()
     row = tl.program_id(0).to(tl.int64)
     angles = rotary + tl.load(places + 2 * row) * KEY.size
     slot = tl.load(places + 2 * row + 1).to(tl.int64)
@@ -147,8 +148,9 @@ def write_latents(
     elif slot >= 0:
         source = latents + row * latent_stride
         target = cache + slot * (LATENT.size + KEY.size)
+        gains = _load_heads(gain, 0, 0, LATENT)
         key = _turn(source + LATENT.size, 0, angles, None, epsilon, KEY)
         latent = _load_heads(source, 0, 0, LATENT)
-        normed = latent * inverse_rms(latent, epsilon, LATENT.size) * _load_heads(gain, 0, 0, LATENT)
+        normed = latent * inverse_rms(latent, epsilon, LATENT.size) * gains
         _store_finite(target, 0, normed, faults + row, LATENT)
         _store_finite(target + LATENT.size, 0, key, faults + row, KEY)

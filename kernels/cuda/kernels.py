@@ -6,7 +6,7 @@ from torch import Tensor
 from samebits.kernels.cuda.matmul import dense_product, expert_product
 from samebits.kernels.cuda.norm import norm
 from samebits.kernels.cuda.routing import ExpertGroups, combine, group, route
-from samebits.kernels.cuda.sampling import draw, logprobs
+from samebits.kernels.cuda.sampling import Spans
 from samebits.kernels.cuda.tiles import Product, Tile, product_tile
 from samebits.kernels.cuda.truncation import truncate
 from samebits.kernels.interface import KernelSet, Logprobs, Matrix, Routing, Truncation
@@ -44,11 +44,11 @@ class CudaKernels(KernelSet[ExpertGroups]):
         return group(expert_ids, experts)
 
     def expert_gated_linear(self, x: Tensor, weight: Matrix, groups: ExpertGroups) -> Tensor:
-        tile = _tile(x, weight, gated=True, experts=len(groups.counts))
+        tile = _tile(x, weight, gated=True, experts=groups.experts)
         return expert_product(x, weight, tile, groups, gated=True)
 
     def expert_linear(self, x: Tensor, weight: Matrix, groups: ExpertGroups) -> Tensor:
-        return expert_product(x, weight, _tile(x, weight, experts=len(groups.counts)), groups, gated=False)
+        return expert_product(x, weight, _tile(x, weight, experts=groups.experts), groups, gated=False)
 
     def combine(self, outputs: Tensor, weights: Tensor, shared: Tensor | None = None) -> Tensor:
         return combine(outputs, weights, shared)
@@ -56,8 +56,15 @@ class CudaKernels(KernelSet[ExpertGroups]):
     def truncate(self, logits: Tensor, truncation: Truncation) -> Tensor:
         return truncate(logits, truncation)
 
-    def draw(self, logits: Tensor, noise: Tensor | None) -> Tensor:
-        return draw(logits, noise)
+    def draw(self, logits: Tensor, noise: Tensor | None, truncation: Truncation | None = None) -> Tensor:
+        return Spans(logits, noise, truncation).draw()
+
+    def draw_and_score(
+        self, logits: Tensor, noise: Tensor | None, truncation: Truncation | None, count: int
+    ) -> tuple[Tensor, Logprobs]:
+        spans = Spans(logits, noise, truncation, scored=True)
+        tokens = spans.draw()
+        return tokens, spans.logprobs(tokens, count)
 
     def logprobs(self, logits: Tensor, tokens: Tensor, count: int) -> Logprobs:
-        return logprobs(logits, tokens, count)
+        return Spans(logits, scored=True).logprobs(tokens, count)

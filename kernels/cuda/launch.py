@@ -44,7 +44,8 @@ class Constants:
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
-    """Queue `kernel`, which must call `follow_previous` before it touches memory."""
+    """Queue `kernel`. It may start before earlier ones end, so until it has waited for the previous one it
+    may only read weights and what the host uploaded. At least one of its programs must wait."""
     kernel[grid](
         *arguments,
         enable_fp_fusion=False,
@@ -55,11 +56,22 @@ def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) 
 
 
 @triton.jit
-def follow_previous() -> None:
-    """Wait for the kernel before this one, and let the next be scheduled while this one runs."""
+def wait_for_previous() -> None:
     if tl.target_info.cuda_capability_geq(9, 0):
         gdc_wait()
+
+
+@triton.jit
+def admit_next() -> None:
+    """Let the next kernel start, and fetch its weights, while this one runs."""
+    if tl.target_info.cuda_capability_geq(9, 0):
         gdc_launch_dependents()
+
+
+@triton.jit
+def follow_previous() -> None:
+    wait_for_previous()
+    admit_next()
 
 
 def ceil_div(a: int, b: int) -> int:

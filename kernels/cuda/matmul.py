@@ -30,7 +30,6 @@ from samebits.kernels.interface import Matrix
 _FP8_BLOCK = tl.constexpr(arithmetic.FP8_BLOCK)
 # Tiles are walked in bands this many token tiles high, so that their operands meet in the L2 cache.
 _BAND = tl.constexpr(8)
-_PREFETCH_BYTES = 8 << 20
 
 
 @dataclass(frozen=True)
@@ -55,11 +54,14 @@ class _Form:
 
 
 @triton.jit
-def _load_rows(starts: tl.tensor, at: tl.tensor, depth: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
+def _load_rows(
+    starts: tl.tensor, wanted: tl.tensor, at: tl.tensor, depth: tl.tensor, FORM: tl.constexpr
+) -> tl.tensor:
     columns = at + tl.arange(0, FORM.depth)[None, :]
+    inside = tl.full((1, 1), True, tl.int1) if wanted is None else wanted[:, None]
     if FORM.ragged:
-        return tl.load(starts[:, None] + columns, columns < depth, 0)
-    return tl.load(starts[:, None] + columns)
+        inside &= columns < depth
+    return tl.load(starts[:, None] + columns, inside, 0)
 
 
 @triton.jit
@@ -91,6 +93,7 @@ def _weight_rows(
 @triton.jit
 def _prefetch(
     values: tl.tensor,
+    matrix: tl.tensor,
     first_output: tl.tensor,
     width: tl.tensor,
     depth: tl.tensor,
@@ -100,7 +103,7 @@ def _prefetch(
     """Have each thread ask the L2 cache for `piece` elements from the start of the tile's weight rows."""
     if tl.target_info.cuda_capability_geq(9, 0):
         threads = tl.arange(0, FORM.threads)
-        rows = _weight_rows(threads % FORM.rows, tl.program_id(1), first_output, width, FORM)
+        rows = _weight_rows(threads % FORM.rows, matrix, first_output, width, FORM)
         starts = values + rows * depth + threads // FORM.rows * piece
         size = piece * (values.dtype.element_ty.primitive_bitwidth // 8)
         ask: tl.constexpr = "cp.async.bulk.prefetch.L2.global [$1], $2; mov.b32 $0, 0;"
@@ -111,6 +114,7 @@ def _prefetch(
 def _multiply(
     x: tl.tensor,
     x_at: tl.tensor,
+    present: tl.tensor,
     weight: tl.tensor,
     scales: tl.tensor,
     matrix: tl.tensor,
@@ -121,7 +125,7 @@ def _multiply(
 ) -> tl.tensor:
     """One fp32 tile of [tokens, outputs], by the weight stack's matrix number `matrix`.
 
-    `x_at` is the first token if `x` comes by TMA, else each token's offset.
+    `x_at` is the first token if `x` comes by TMA, else each token's offset, and `present` marks real ones.
     """
     rows = _weight_rows(tl.arange(0, FORM.rows), matrix, first_output, width, FORM)
     if FORM.swapped:
@@ -131,13 +135,13 @@ def _multiply(
     # With a path around the loop, ptxas waits for each tensor-core instruction in turn.
     tl.assume(depth > 0)
     for at in range(0, depth, FORM.depth):
-        inputs = x.load([x_at, at]) if FORM.x_by_tma else _load_rows(x + x_at, at, depth, FORM)
+        inputs = x.load([x_at, at]) if FORM.x_by_tma else _load_rows(x + x_at, present, at, depth, FORM)
         if FORM.weight_by_tma:
             weights = tl.reshape(
                 weight.load([matrix * FORM.parts, first_output, at]), (FORM.rows, FORM.depth)
             )
         else:
-            weights = _load_rows(weight + rows * depth, at, depth, FORM)
+            weights = _load_rows(weight + rows * depth, None, at, depth, FORM)
         if scales is not None:
             weights = _dequantize(weights, scales, rows, at, depth)
         sums = tl.dot(weights, inputs.T, sums) if FORM.swapped else tl.dot(inputs, weights.T, sums)
@@ -175,18 +179,16 @@ def _dense_tile(tile: tl.tensor, operands: tl.tuple, sizes: tl.tuple, FORM: tl.c
     head = tl.program_id(1)
     first_token, first_output = _locate_tile(tile, token_count, width, FORM)
     tokens = first_token + tl.arange(0, FORM.tokens)
-    if FORM.x_by_tma:
-        x_at = first_token
-    else:
-        x_at = tl.minimum(tokens, token_count - 1).to(tl.int64) * token_stride + head * head_stride
-    result = _multiply(x, x_at, weight, scales, head, first_output, width, depth, FORM)
+    present = tokens < token_count
+    x_at = first_token if FORM.x_by_tma else tokens.to(tl.int64) * token_stride + head * head_stride
+    result = _multiply(x, x_at, present, weight, scales, head, first_output, width, depth, FORM)
     outputs = first_output + tl.arange(0, FORM.outputs)[None, :]
     if bias is not None:
         result += tl.load(bias + outputs, outputs < width).to(tl.float32)
     if scale is not None:
         result *= scale
     rows = (tokens.to(tl.int64) * tl.num_programs(1) + head)[:, None]
-    tl.store(out + rows * width + outputs, result, (tokens < token_count)[:, None] & (outputs < width))
+    tl.store(out + rows * width + outputs, result, present[:, None] & (outputs < width))
 
 
 @triton.jit(do_not_specialize=["token_count", "piece"])
@@ -208,9 +210,8 @@ def _dense(
 ) -> None:
     # Weights do not depend on the kernel before, so they can be on their way while it runs.
     if piece > 0:
-        _prefetch(
-            values, _locate_tile(tl.program_id(0), token_count, width, FORM)[1], width, depth, piece, FORM
-        )
+        first_output = _locate_tile(tl.program_id(0), token_count, width, FORM)[1]
+        _prefetch(values, tl.program_id(1), first_output, width, depth, piece, FORM)
     follow_previous()
     sizes = token_count, width, depth, token_stride, head_stride
     if FORM.persistent:
@@ -221,11 +222,40 @@ def _dense(
         _dense_tile(tl.program_id(0), (x, weight, scales, bias, scale, out), sizes, FORM)
 
 
-@triton.jit(do_not_specialize=["slot_count"])
+@triton.jit
+def _sorted_tile(
+    tile: tl.tensor, groups: tl.tuple, PADDED_EXPERTS: tl.constexpr, FORM: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """A tile's expert, which is negative if it has no work, its slots, and which of them are real."""
+    members, counts, slot_count, expert_count = groups
+    experts = tl.arange(0, PADDED_EXPERTS)
+    sizes = tl.load(counts + experts, experts < expert_count, 0)
+    tile_ends = tl.cumsum(tl.cdiv(sizes, FORM.tokens), 0)
+    expert = tl.sum((tile_ends <= tile).to(tl.int32))
+    first_tile = tl.max(tl.where(tile_ends <= tile, tile_ends, 0))
+    places = (tile - first_tile) * FORM.tokens + tl.arange(0, FORM.tokens)
+    taken = places < tl.load(counts + expert, expert < expert_count, 0)
+    slots = tl.load(members + expert.to(tl.int64) * slot_count + places, taken, 0)
+    return tl.where(expert < expert_count, expert, -1), slots, taken
+
+
+@triton.jit
+def _unsorted_tile(
+    tile: tl.tensor, ids: tl.tensor, slot_count: tl.tensor, FORM: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Each slot has a tile, and the first slot of an expert does the work of all."""
+    slots = tl.arange(0, FORM.tokens)
+    expert = tl.load(ids + tile)
+    taken = tl.load(ids + slots, slots < slot_count, -1) == expert
+    return tl.where(tl.min(tl.where(taken, slots, tile)) == tile, expert, -1), slots, taken
+
+
+@triton.jit(do_not_specialize=["slot_count", "piece"])
 def _grouped(
     x: tl.tensor,
     weight: tl.tensor,
     scales: tl.tensor,
+    ids: tl.tensor,
     members: tl.tensor,
     counts: tl.tensor,
     out: tl.tensor,
@@ -234,24 +264,30 @@ def _grouped(
     width: tl.tensor,
     depth: tl.tensor,
     x_stride: tl.tensor,
+    values: tl.tensor,
+    piece: tl.tensor,
     SLOTS_PER_INPUT: tl.constexpr,
     PADDED_EXPERTS: tl.constexpr,
     FORM: tl.constexpr,
 ) -> None:
-    follow_previous()
     across = tl.cdiv(width, FORM.outputs)
     tile = tl.program_id(0) // across
     first_output = tl.program_id(0) % across * FORM.outputs
-    experts = tl.arange(0, PADDED_EXPERTS)
-    tile_ends = tl.cumsum(tl.cdiv(tl.load(counts + experts, experts < expert_count, 0), FORM.tokens), 0)
-    expert = tl.sum((tile_ends <= tile).to(tl.int32))
-    if expert < expert_count:
-        first_tile = tl.max(tl.where(tile_ends <= tile, tile_ends, 0))
-        places = (tile - first_tile) * FORM.tokens + tl.arange(0, FORM.tokens)
-        taken = places < tl.load(counts + expert)
-        slots = tl.load(members + expert.to(tl.int64) * slot_count + places, taken, 0)
+    if members is None:
+        if piece > 0:
+            # Right unless the router is still running, and a wrong guess costs only time.
+            guess = tl.load(ids + tile, cache_modifier=".cg")
+            if (guess >= 0) & (guess < expert_count):
+                _prefetch(values, guess, first_output, width, depth, piece, FORM)
+        follow_previous()
+        expert, slots, taken = _unsorted_tile(tile, ids, slot_count, FORM)
+    else:
+        follow_previous()
+        groups = members, counts, slot_count, expert_count
+        expert, slots, taken = _sorted_tile(tile, groups, PADDED_EXPERTS, FORM)
+    if expert >= 0:
         x_at = (slots // SLOTS_PER_INPUT).to(tl.int64) * x_stride
-        result = _multiply(x, x_at, weight, scales, expert, first_output, width, depth, FORM)
+        result = _multiply(x, x_at, taken, weight, scales, expert, first_output, width, depth, FORM)
         outputs = first_output + tl.arange(0, FORM.outputs)[None, :]
         tl.store(
             out + slots.to(tl.int64)[:, None] * width + outputs, result, taken[:, None] & (outputs < width)
@@ -267,10 +303,11 @@ def _as_loaded(weight: Matrix) -> Tensor:
     return weight.values if weight.scales is None else weight.values.view(torch.uint8)
 
 
-def _prefetch_piece(weight: Matrix, form: _Form) -> int:
+def _prefetch_piece(weight: Matrix, tile: Tile, form: _Form, matrices: int) -> int:
     if weight.columns % 16:
         return 0
-    row_share = weight.columns * min(1.0, _PREFETCH_BYTES / weight.values.nbytes)
+    size = matrices * weight.rows * weight.columns * weight.values.itemsize
+    row_share = weight.columns * min(1.0, (tile.prefetch << 20) / size)
     return int(row_share) // ceil_div(form.threads, form.rows) // 16 * 16
 
 
@@ -313,13 +350,14 @@ def dense_product(
     width = weight.rows // form.parts
     out = torch.empty((*x.shape[:-1], width), dtype=dtype, device=x.device)
     tiles = ceil_div(tokens, form.tokens) * ceil_div(width, form.outputs)
+    piece = _prefetch_piece(weight, tile, form, heads) if tokens <= form.tokens else 0
     launch(
         _dense,
         (min(tiles, hardware().processors) if form.persistent else tiles, heads),
         TensorDescriptor.from_tensor(x, [form.tokens, form.depth]) if form.x_by_tma else x,
         *(source, weight.scales, weight.bias, scale, out),
         *(tokens, width, weight.columns, x.stride(0), head_stride),
-        *(_as_loaded(weight), _prefetch_piece(weight, form) if tokens <= form.tokens else 0, Constants(form)),
+        *(_as_loaded(weight), piece, Constants(form)),
         num_warps=tile.warps,
         num_stages=tile.stages,
     )
@@ -328,20 +366,21 @@ def dense_product(
 
 def expert_product(x: Tensor, weight: Matrix, tile: Tile, groups: ExpertGroups, *, gated: bool) -> Tensor:
     """[tokens, columns] or [tokens, slots, columns], by each slot's expert."""
-    experts, slot_count = groups.members.shape
+    experts, slots, slot_count = groups.experts, groups.ids.shape[1], groups.ids.numel()
     form, source = _prepare(weight, tile, gated, x_by_tma=False)
     width = weight.rows // form.parts
-    out = torch.empty((len(x), groups.slots, width), dtype=torch.bfloat16, device=x.device)
+    out = torch.empty((len(x), slots, width), dtype=torch.bfloat16, device=x.device)
     inputs = x.flatten(0, -2)
     # The counts stay on the device, so launch for the most tiles that any routing could need.
     busy = min(experts, slot_count)
-    most_tiles = busy + (slot_count - busy) // form.tokens
+    most_tiles = slot_count if groups.members is None else busy + (slot_count - busy) // form.tokens
     launch(
         _grouped,
         (most_tiles * ceil_div(width, form.outputs),),
-        *(inputs, source, weight.scales, groups.members, groups.counts, out),
+        *(inputs, source, weight.scales, groups.ids, groups.members, groups.counts, out),
         *(slot_count, experts, width, weight.columns, inputs.stride(0)),
-        *(groups.slots if x.ndim == 2 else 1, power_of_two(experts), Constants(form)),
+        *(_as_loaded(weight), _prefetch_piece(weight, tile, form, max(busy, 1))),
+        *(slots if x.ndim == 2 else 1, power_of_two(experts), Constants(form)),
         num_warps=tile.warps,
         num_stages=tile.stages,
     )

@@ -23,18 +23,19 @@ def _norm(
     WIDTH: tl.constexpr,
     PADDED: tl.constexpr,
 ) -> None:
-    follow_previous()
     row = tl.program_id(0).to(tl.int64)
     columns = tl.arange(0, PADDED)[None, :]
     inside = columns < WIDTH
-    gains = tl.load(gain + columns, inside).to(tl.float32)
+    gains = tl.load(gain + columns, inside)
+    follow_previous()
     values = tl.load(x + row * x_stride + columns, inside, 0.0).to(tl.float32)
     if residual is not None:
         stream = tl.load(residual + row * residual_stride + columns, inside, 0.0).to(tl.float32)
         stream = (stream + values * scale).to(tl.bfloat16)
         tl.store(summed + row * WIDTH + columns, stream, inside)
         values = stream.to(tl.float32)
-    tl.store(normed + row * WIDTH + columns, values * inverse_rms(values, epsilon, WIDTH) * gains, inside)
+    result = values * inverse_rms(values, epsilon, WIDTH) * gains.to(tl.float32)
+    tl.store(normed + row * WIDTH + columns, result, inside)
 
 
 def norm(

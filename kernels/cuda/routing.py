@@ -9,18 +9,29 @@ from torch import Tensor
 
 from samebits.kernels import arithmetic
 from samebits.kernels.cuda.elementary import INFINITY, LOG2_E, exp2, over_one_plus_exp, to_ordered, tree_sum
-from samebits.kernels.cuda.launch import Constants, ceil_div, follow_previous, launch, power_of_two
+from samebits.kernels.cuda.launch import (
+    Constants,
+    admit_next,
+    ceil_div,
+    follow_previous,
+    launch,
+    power_of_two,
+    wait_for_previous,
+)
 from samebits.kernels.interface import Routing
 
 _EPSILON = tl.constexpr(arithmetic.ROUTER_EPSILON)
 _LEFT_OUT = tl.constexpr(-(2**31))
 _COMBINE_COLUMNS = 1024
+_FEWEST_TILE_TOKENS = 16
 
 
 class ExpertGroups(NamedTuple):
-    members: Tensor  # [experts, tokens * slots]: the first `counts[e]` of row e are expert e's slots
-    counts: Tensor
-    slots: int  # of each token
+    ids: Tensor  # [tokens, slots]
+    experts: int
+    # The first `counts[e]` of `members[e]` are expert e's slots. Slots that fit in one tile are not sorted.
+    members: Tensor | None = None
+    counts: Tensor | None = None
 
 
 @triton.jit
@@ -54,7 +65,8 @@ def _route(
     PADDED_GROUPS: tl.constexpr,
     PADDED_SLOTS: tl.constexpr,
 ) -> None:
-    follow_previous()
+    admit_next()
+    wait_for_previous()
     token = tl.program_id(0)
     experts = tl.arange(0, PADDED_EXPERTS)
     allowed = experts < EXPERTS
@@ -116,12 +128,14 @@ def _group(
 
 
 def group(expert_ids: Tensor, experts: int) -> ExpertGroups:
-    slot_count = expert_ids.numel()
+    expert_ids, slot_count = expert_ids.contiguous(), expert_ids.numel()
+    if slot_count <= _FEWEST_TILE_TOKENS:
+        return ExpertGroups(expert_ids, experts)
     members = expert_ids.new_empty((experts, slot_count))
     counts = expert_ids.new_empty(experts)
     step, warps = (128, 1) if slot_count <= 256 else (2048, 16)
-    launch(_group, (experts,), expert_ids.contiguous(), members, counts, slot_count, step, num_warps=warps)
-    return ExpertGroups(members, counts, expert_ids.shape[1])
+    launch(_group, (experts,), expert_ids, members, counts, slot_count, step, num_warps=warps)
+    return ExpertGroups(expert_ids, experts, members, counts)
 
 
 @triton.jit

@@ -3,6 +3,8 @@
 A row is cut into spans that are read in parallel. Maxima and integer sums have no order, so the cut is free.
 """
 
+from typing import TypeAlias
+
 import torch
 import triton
 import triton.language as tl
@@ -11,13 +13,16 @@ from torch import Tensor
 from samebits.kernels import arithmetic, interface
 from samebits.kernels.cuda.elementary import INFINITY
 from samebits.kernels.cuda.launch import ceil_div, follow_previous, launch, power_of_two
+from samebits.kernels.cuda.truncation import top_k_keys
 from samebits.kernels.cuda.vocabulary import (
     BELOW_ALL,
+    WEIGHT_ONE,
     fraction_of,
     id_of,
     load_logits,
     logit_of,
     rank_key,
+    top_p_weight,
     weight_of,
 )
 
@@ -29,6 +34,10 @@ _WEIGHT_BITS = tl.constexpr(arithmetic.WEIGHT_BITS)
 _LN_2 = tl.constexpr(arithmetic.LN_2)
 _SQRT_2 = tl.constexpr(arithmetic.SQRT_2)
 _LOG_TERMS = tl.constexpr(arithmetic.LOG_TERMS)
+_MIX_STEP, _MIX_FIRST, _MIX_SECOND = map(tl.constexpr, (arithmetic.MIX_STEP, *arithmetic.MIX_MULTIPLIERS))
+
+# A row's inverse temperature, and the least weight and the last key of a token that is still in.
+Shaping: TypeAlias = tl.tuple
 
 
 @triton.jit
@@ -59,27 +68,105 @@ def _find_leaders(
 
 
 @triton.jit
+def _load_shaping(temperatures: tl.tensor, min_ps: tl.tensor, last_keys: tl.tensor) -> Shaping:
+    if temperatures is None:
+        shaping = tl.full((), 1.0, tl.float32), tl.zeros((), tl.int64), tl.full((), BELOW_ALL, tl.int64)
+    else:
+        row = tl.program_id(0)
+        least_weight = (tl.load(min_ps + row) * WEIGHT_ONE).to(tl.int64)
+        shaping = tl.div_rn(1.0, tl.load(temperatures + row)), least_weight, tl.load(last_keys + row)
+    return shaping
+
+
+@triton.jit
+def _shaped_weights(values: tl.tensor, ids: tl.tensor, top: tl.tensor, shaping: Shaping) -> tl.tensor:
+    factor, least_weight, last_key = shaping
+    scaled = values * factor
+    weights = weight_of(scaled, top * factor)
+    return tl.where((weights >= least_weight) & (rank_key(scaled, ids) >= last_key), weights, 0)
+
+
+@triton.jit(do_not_specialize_on_alignment=["temperatures", "min_ps"])
 def _weigh(
     logits: tl.tensor,
     stride: tl.tensor,
     vocabulary: tl.tensor,
     leaders: tl.tensor,
     masses: tl.tensor,
+    shaped_masses: tl.tensor,
+    temperatures: tl.tensor,
+    min_ps: tl.tensor,
+    last_keys: tl.tensor,
     SPANS: tl.constexpr,
 ) -> None:
+    """Each span's weight as it is, after temperature, min-p and top-k, or both."""
     follow_previous()
-    values, _ = _load_span(logits, stride, vocabulary, tl.program_id(1))
+    values, ids = _load_span(logits, stride, vocabulary, tl.program_id(1))
     top = logit_of(tl.max(_load_summaries(leaders, vocabulary, BELOW_ALL, SPANS)))
-    tl.store(masses + tl.program_id(0) * SPANS + tl.program_id(1), tl.sum(weight_of(values, top)))
+    place = tl.program_id(0) * SPANS + tl.program_id(1)
+    if masses is not None:
+        tl.store(masses + place, tl.sum(weight_of(values, top)))
+    if shaped_masses is not None:
+        shaping = _load_shaping(temperatures, min_ps, last_keys)
+        tl.store(shaped_masses + place, tl.sum(_shaped_weights(values, ids, top, shaping)))
 
 
-@triton.jit(do_not_specialize_on_alignment=["noise"])
+@triton.jit
+def _pick(
+    source: tl.tuple, top: tl.tensor, shaping: Shaping, masses: tl.tensor, bits: tl.tensor
+) -> tl.tensor:
+    target = fraction_of(tl.sum(masses), bits, 63)
+    passed = tl.cumsum(masses, 0) <= target
+    span = tl.sum(passed.to(tl.int32))
+    target -= tl.sum(tl.where(passed, masses, 0))
+    values, ids = _load_span(source[0], source[1], source[2], span)
+    reached = tl.cumsum(_shaped_weights(values, ids, top, shaping), 0)
+    return span * _SPAN + tl.sum((reached <= target).to(tl.int32))
+
+
+@triton.jit
+def _next_bits(bits: tl.tensor) -> tl.tensor:
+    state = bits.to(tl.uint64) + _MIX_STEP
+    state = (state ^ (state >> 30)) * _MIX_FIRST
+    state = (state ^ (state >> 27)) * _MIX_SECOND
+    return ((state ^ (state >> 31)) >> 1).to(tl.int64)
+
+
+@triton.jit
+def _pick_within(
+    source: tl.tuple, top: tl.tensor, shaping: Shaping, masses: tl.tensor, bits: tl.tensor, top_p: tl.tensor
+) -> tl.tensor:
+    """Pick until top-p keeps the token. That takes about one pass over the row, and no selection."""
+    logits, stride, vocabulary = source
+    factor, least_weight, last_key = shaping
+    limit = top_p_weight(top_p, tl.sum(masses))
+    token, rejected = 0, True
+    while rejected:
+        token = _pick(source, top, (factor, least_weight, last_key), masses, bits)
+        rejected = top_p < 1.0
+        if rejected:
+            logit = tl.load(logits + tl.program_id(0).to(tl.int64) * stride + token)
+            last_key = rank_key(logit * factor, token) + 1
+            for span in tl.range(tl.cdiv(vocabulary, _SPAN), num_stages=3):
+                values, ids = _load_span(logits, stride, vocabulary, span)
+                ahead = tl.sum(_shaped_weights(values, ids, top, (factor, least_weight, last_key)))
+                masses = tl.where(tl.arange(0, masses.shape[0]) == span, ahead, masses)
+            rejected = tl.sum(masses) >= limit
+            bits = _next_bits(bits)
+    return token
+
+
+@triton.jit(do_not_specialize_on_alignment=["temperatures", "min_ps", "top_ps", "noise"])
 def _draw(
     logits: tl.tensor,
     stride: tl.tensor,
     vocabulary: tl.tensor,
     leaders: tl.tensor,
     masses: tl.tensor,
+    temperatures: tl.tensor,
+    min_ps: tl.tensor,
+    last_keys: tl.tensor,
+    top_ps: tl.tensor,
     noise: tl.tensor,
     tokens: tl.tensor,
     SPANS: tl.constexpr,
@@ -87,17 +174,19 @@ def _draw(
     follow_previous()
     best = tl.max(_load_summaries(leaders, vocabulary, BELOW_ALL, SPANS))
     top, token = logit_of(best), id_of(best)
+    shaping = _load_shaping(temperatures, min_ps, last_keys)
+    usable = tl.abs(top * shaping[0]) < INFINITY
     if noise is not None:
         bits = tl.load(noise + tl.program_id(0))
-        if bits != _GREEDY:
+        if usable & (bits != _GREEDY):
+            source = logits, stride, vocabulary
             span_masses = _load_summaries(masses, vocabulary, 0, SPANS)
-            target = fraction_of(tl.sum(span_masses), bits, 63)
-            passed = tl.cumsum(span_masses, 0) <= target
-            span = tl.sum(passed.to(tl.int32))
-            target -= tl.sum(tl.where(passed, span_masses, 0))
-            values, _ = _load_span(logits, stride, vocabulary, span)
-            token = span * _SPAN + tl.sum((tl.cumsum(weight_of(values, top), 0) <= target).to(tl.int32))
-    tl.store(tokens + tl.program_id(0), tl.where(tl.abs(top) < INFINITY, token, _NO_TOKEN))
+            if top_ps is None:
+                token = _pick(source, top, shaping, span_masses, bits)
+            else:
+                top_p = tl.load(top_ps + tl.program_id(0))
+                token = _pick_within(source, top, shaping, span_masses, bits, top_p)
+    tl.store(tokens + tl.program_id(0), tl.where(usable, token, _NO_TOKEN))
 
 
 @triton.jit
@@ -150,32 +239,59 @@ def _report(
         keys = tl.where(keys == best, tl.max(tl.where(rivals < best, rivals, BELOW_ALL)), keys)
 
 
-def _summarize(logits: Tensor, *, weigh: bool) -> tuple[tuple[Tensor, int, int, Tensor, Tensor], int]:
-    """Find each span's best key and, if asked, its weight. Returns the last kernel's first arguments."""
-    rows, vocabulary = logits.shape
-    spans = ceil_div(vocabulary, _SPAN.value)
-    # Two int64 keep each table aligned, and so compiled once.
-    padded = max(power_of_two(spans), 2)
-    leaders, masses = torch.empty((2, rows, padded), dtype=torch.int64, device=logits.device)
-    source = logits, logits.stride(0), vocabulary
-    launch(_find_leaders, (rows, spans), *source, leaders, padded, num_warps=_WARPS)
-    if weigh:
-        launch(_weigh, (rows, spans), *source, leaders, masses, padded, num_warps=_WARPS)
-    return (*source, leaders, masses), padded
+class Spans:
+    """Rows of logits with each span's best key and, where a draw or logprobs will need them, its weights."""
 
+    def __init__(
+        self,
+        logits: Tensor,
+        noise: Tensor | None = None,
+        truncation: interface.Truncation | None = None,
+        *,
+        scored: bool = False,
+    ) -> None:
+        rows, vocabulary = logits.shape
+        grid = rows, ceil_div(vocabulary, _SPAN.value)
+        # Two int64 keep each table aligned, and so compiled once.
+        self._padded = max(power_of_two(grid[1]), 2)
+        leaders, masses, shaped = torch.empty(
+            (3, rows, self._padded), dtype=torch.int64, device=logits.device
+        )
+        self._logits, self._noise, self._masses, self._drawn_masses = logits, noise, masses, masses
+        self._source = logits, logits.stride(0), vocabulary, leaders
+        self._shaping: tuple[Tensor | None, ...] = None, None, None
+        self._top_p = None
+        launch(_find_leaders, grid, *self._source, self._padded, num_warps=_WARPS)
+        if truncation is not None and noise is not None:
+            self._shaping = truncation.temperature, truncation.min_p, top_k_keys(logits, truncation)
+            self._top_p, self._drawn_masses = truncation.top_p, shaped
+            tables: tuple[Tensor | None, ...] = masses if scored else None, shaped
+        elif scored or noise is not None:
+            tables = masses, None
+        else:
+            return
+        launch(_weigh, grid, *self._source, *tables, *self._shaping, self._padded, num_warps=_WARPS)
 
-def draw(logits: Tensor, noise: Tensor | None) -> Tensor:
-    summary, spans = _summarize(logits, weigh=noise is not None)
-    tokens = torch.empty(len(logits), dtype=torch.int32, device=logits.device)
-    launch(_draw, (len(logits),), *summary, noise, tokens, spans, num_warps=_WARPS)
-    return tokens
+    def draw(self) -> Tensor:
+        tokens = self._logits.new_empty(len(self._logits), dtype=torch.int32)
+        drawing = self._drawn_masses, *self._shaping, self._top_p, self._noise
+        launch(_draw, (len(tokens),), *self._source, *drawing, tokens, self._padded, num_warps=_WARPS)
+        return tokens
 
-
-def logprobs(logits: Tensor, tokens: Tensor, count: int) -> interface.Logprobs:
-    rows = len(logits)
-    summary, spans = _summarize(logits, weigh=True)
-    report = interface.Logprobs(
-        logits.new_empty(rows), tokens.new_empty((rows, count)), logits.new_empty((rows, count))
-    )
-    launch(_report, (rows,), *summary, tokens, *report, count, spans, num_warps=_WARPS)
-    return report
+    def logprobs(self, tokens: Tensor, count: int) -> interface.Logprobs:
+        rows, logits = len(tokens), self._logits
+        report = interface.Logprobs(
+            logits.new_empty(rows), tokens.new_empty((rows, count)), logits.new_empty((rows, count))
+        )
+        launch(
+            _report,
+            (rows,),
+            *self._source,
+            self._masses,
+            tokens,
+            *report,
+            count,
+            self._padded,
+            num_warps=_WARPS,
+        )
+        return report

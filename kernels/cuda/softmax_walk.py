@@ -9,7 +9,7 @@ import triton.language as tl
 from samebits.kernels import arithmetic
 from samebits.kernels.cuda import work
 from samebits.kernels.cuda.elementary import INFINITY, exp2
-from samebits.kernels.cuda.launch import follow_previous, power_of_two
+from samebits.kernels.cuda.launch import admit_next, power_of_two, wait_for_previous
 
 _TILE = tl.constexpr(arithmetic.KEY_TILE)
 _CHUNK = tl.constexpr(arithmetic.KEY_CHUNK)
@@ -71,11 +71,13 @@ def _cache_rows(table: tl.tensor, at: tl.tensor, end: tl.tensor, WALK: tl.conste
     """The cache rows of the tile of keys at `at`, or its first row alone for TMA."""
     if WALK.block_size >= _TILE:
         rows = tl.load(table + at // WALK.block_size) * WALK.block_rows + at % WALK.block_size
-        return rows if WALK.by_tma else rows + tl.arange(0, _TILE)
-    keys = at + tl.arange(0, _TILE)
-    return (
-        tl.load(table + keys // WALK.block_size, keys < end, 0) * WALK.block_rows + keys % WALK.block_size
-    )
+        if not WALK.by_tma:
+            rows += tl.arange(0, _TILE)
+    else:
+        keys = at + tl.arange(0, _TILE)
+        blocks = tl.load(table + keys // WALK.block_size, keys < end, 0)
+        rows = blocks * WALK.block_rows + keys % WALK.block_size
+    return rows
 
 
 @triton.jit
@@ -89,11 +91,13 @@ def _load_cached(
 ) -> tl.tensor:
     """Rows past the `wanted` first may hold anything in the cache: that is finite, and their weight is 0."""
     if WALK.by_tma:
-        return cache.load([rows, START])
-    columns = START + tl.arange(0, WIDTH)[None, :]
-    row_size: tl.constexpr = WALK.size + WALK.extra
-    inside = (tl.arange(0, _TILE) < wanted)[:, None] & (columns < row_size)
-    return tl.load(cache + rows.to(tl.int64)[:, None] * row_size + columns, inside, 0.0)
+        tile = cache.load([rows, START])
+    else:
+        columns = START + tl.arange(0, WIDTH)[None, :]
+        row_size: tl.constexpr = WALK.size + WALK.extra
+        inside = (tl.arange(0, _TILE) < wanted)[:, None] & (columns < row_size)
+        tile = tl.load(cache + rows.to(tl.int64)[:, None] * row_size + columns, inside, 0.0)
+    return tile
 
 
 @triton.jit
@@ -164,9 +168,8 @@ def attend(
     extra_queries: tl.tensor,
     cache: tl.tensor,
     extra_cache: tl.tensor,
-    tables: tl.tensor,
-    jobs: tl.tensor,
-    job_count: tl.tensor,
+    step: tl.tensor,
+    job_span: tl.tensor,
     partials: tl.tensor,
     arrivals: tl.tensor,
     out: tl.tensor,
@@ -174,14 +177,18 @@ def attend(
 ) -> None:
     """Run the jobs of work.py. The grid is (key heads, any number), so that one graph serves every step.
 
-    `partials` is None where no job is split. `arrivals` is all zeros before and after.
+    `job_span` holds where in `step` the jobs start, and their number. `partials` is None where no job is
+    split. `arrivals` is all zeros before and after.
     """
-    follow_previous()
+    admit_next()
     kv_head = tl.program_id(0)
-    for number in range(tl.program_id(1), tl.load(job_count), tl.num_programs(1)):
+    jobs = step + tl.load(job_span)
+    for number in range(tl.program_id(1), tl.load(job_span + 1), tl.num_programs(1)):
         job = jobs + number * _FIELDS
         first_lane, lane_count, shift = tl.load(job), tl.load(job + 1), tl.load(job + 2)
-        table, key_start, key_end = tables + tl.load(job + 3), tl.load(job + 4), tl.load(job + 5)
+        table, key_start, key_end = step + tl.load(job + 3), tl.load(job + 4), tl.load(job + 5)
+        first_partial, chunks = tl.load(job + 6), tl.load(job + 7)
+        wait_for_previous()
 
         lanes = first_lane + tl.arange(0, WALK.lanes)
         active = tl.arange(0, WALK.lanes) < lane_count
@@ -208,7 +215,6 @@ def attend(
         if partials is None:
             _store_output(target, state, inside)
         else:
-            first_partial, chunks = tl.load(job + 6), tl.load(job + 7)
             if first_partial == _WHOLE:
                 _store_output(target, state, inside)
             else:
@@ -228,3 +234,5 @@ def attend(
                         tops, totals, sums = _partial_places(partials, partial, WALK)
                         merged = _merge(merged, (tl.load(tops), tl.load(totals), tl.load(sums, inside, 0.0)))
                     _store_output(target, merged, inside)
+    if tl.program_id(1) == 0:  # even with no job, since the next kernel waits for this one alone
+        wait_for_previous()

@@ -25,6 +25,7 @@ class Tile:
     swapped: bool = False  # the weight is the tensor core's left operand, which suits few tokens
     tma: bool = False
     persistent: bool = False  # one program a processor, which overlaps each tile's end with the next's start
+    prefetch: int = 0  # MiB of the weight to fetch into the L2 cache while the kernel before still runs
 
 
 class Product(NamedTuple):

@@ -5,22 +5,23 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from samebits.kernels.cuda.elementary import INFINITY
+from samebits.kernels.cuda.elementary import INFINITY, to_ordered
 from samebits.kernels.cuda.launch import follow_previous, launch
 from samebits.kernels.cuda.vocabulary import (
     ABOVE_ALL,
     BELOW_ALL,
     WEIGHT_ONE,
-    fraction_of,
     load_logits,
     logit_of,
     rank_key,
+    top_p_weight,
     weight_of,
 )
 from samebits.kernels.interface import Truncation
 
 _STEP = tl.constexpr(4096)
 _PIVOTS = tl.constexpr(8)
+_FLOOR_BITS = tl.constexpr(18)
 
 
 @triton.jit
@@ -84,6 +85,48 @@ def _select(candidates: tl.tensor, count: tl.tensor, need: tl.tensor, top: tl.te
     return tl.load(candidates)
 
 
+@triton.jit
+def _top_k_key(
+    row: tl.tensor, vocabulary: tl.tensor, factor: tl.tensor, top_k: tl.tensor, candidates: tl.tensor
+) -> tl.tensor:
+    """The key of the last token that top-k keeps."""
+    last_key = tl.full((), BELOW_ALL, tl.int64)
+    if (top_k > 0) & (top_k < vocabulary):
+        # The k-th best of the lanes' leaders is a floor that few more than k tokens reach.
+        leaders = tl.full((_STEP,), -INFINITY, tl.float32)
+        for at in tl.range(0, vocabulary, _STEP, num_stages=3):
+            leaders = tl.maximum(leaders, load_logits(row, at + tl.arange(0, _STEP), vocabulary))
+        ordered = to_ordered(leaders * factor)
+        floor, step = tl.full((), -(2**31), tl.int64), tl.full((), 2**31, tl.int64)
+        for _ in range(_FLOOR_BITS):
+            floor += tl.where(tl.sum((ordered >= floor + step).to(tl.int32)) >= top_k, step, 0)
+            step >>= 1
+        count = 0
+        for at in range(0, vocabulary, _STEP):
+            ids = at + tl.arange(0, _STEP)
+            keys = rank_key(load_logits(row, ids, vocabulary) * factor, ids)
+            count = _append(candidates, count, keys, (ids < vocabulary) & (keys >> 32 >= floor))
+        last_key = _select(candidates, count, top_k.to(tl.int64), None)
+    return last_key
+
+
+@triton.jit(do_not_specialize_on_alignment=["temperatures", "top_ks"])
+def _find_top_k(
+    logits: tl.tensor,
+    stride: tl.tensor,
+    vocabulary: tl.tensor,
+    temperatures: tl.tensor,
+    top_ks: tl.tensor,
+    last_keys: tl.tensor,
+    candidates: tl.tensor,
+) -> None:
+    follow_previous()
+    row = tl.program_id(0).to(tl.int64)
+    factor, top_k = tl.div_rn(1.0, tl.load(temperatures + row)), tl.load(top_ks + row)
+    key = _top_k_key(logits + row * stride, vocabulary, factor, top_k, candidates + row * vocabulary)
+    tl.store(last_keys + row, key)
+
+
 @triton.jit(do_not_specialize_on_alignment=["temperatures", "top_ks", "top_ps", "min_ps"])
 def _truncate(
     logits: tl.tensor,
@@ -100,35 +143,41 @@ def _truncate(
     row = tl.program_id(0).to(tl.int64)
     out += row * vocabulary
     candidates += row * vocabulary
-    temperature, top_k, top_p = tl.load(temperatures + row), tl.load(top_ks + row), tl.load(top_ps + row)
+    factor = tl.div_rn(1.0, tl.load(temperatures + row))
+    top_k, top_p = tl.load(top_ks + row), tl.load(top_ps + row)
     least_weight = (tl.load(min_ps + row) * WEIGHT_ONE).to(tl.int64)
 
     tops = tl.full((_STEP,), -INFINITY, tl.float32)
     for at in range(0, vocabulary, _STEP):
         ids = at + tl.arange(0, _STEP)
-        scaled = tl.div_rn(load_logits(logits + row * stride, ids, vocabulary), temperature)
+        scaled = load_logits(logits + row * stride, ids, vocabulary) * factor
         tl.store(out + ids, scaled, ids < vocabulary)
         tops = tl.maximum(tops, scaled)
     top = tl.max(tops)
     tl.debug_barrier()
 
-    by_number = (top_k > 0) & (top_k < vocabulary)
-    if (tl.abs(top) < INFINITY) & (by_number | (top_p < 1.0) | (least_weight > 0)):
-        last_key = tl.full((), BELOW_ALL, tl.int64)
-        if by_number:
-            count, _ = _list_candidates(out, vocabulary, candidates, top, last_key, 0)
-            last_key = _select(candidates, count, top_k.to(tl.int64), None)
+    if (tl.abs(top) < INFINITY) & ((top_k > 0) | (top_p < 1.0) | (least_weight > 0)):
+        last_key = _top_k_key(out, vocabulary, 1.0, top_k, candidates)
         if top_p < 1.0:
             count, mass = _list_candidates(
                 out, vocabulary, candidates, top, last_key, tl.maximum(least_weight, 1)
             )
-            need = tl.maximum(fraction_of(mass, top_p * 2.0**32, 32), 1)
-            last_key = _select(candidates, count, need, top)
+            last_key = _select(candidates, count, top_p_weight(top_p, mass), top)
         for at in range(0, vocabulary, _STEP):
             ids = at + tl.arange(0, _STEP)
             scaled = load_logits(out, ids, vocabulary)
             kept = (rank_key(scaled, ids) >= last_key) & (weight_of(scaled, top) >= least_weight)
             tl.store(out + ids, tl.where(kept, scaled, -INFINITY), ids < vocabulary)
+
+
+def top_k_keys(logits: Tensor, truncation: Truncation) -> Tensor:
+    """For each row, the key of the last token that top-k keeps."""
+    rows, vocabulary = logits.shape
+    candidates = logits.new_empty((rows, vocabulary), dtype=torch.int64)
+    last_keys = candidates.new_empty(rows)
+    arguments = logits, logits.stride(0), vocabulary, truncation.temperature, truncation.top_k
+    launch(_find_top_k, (rows,), *arguments, last_keys, candidates, num_warps=16)
+    return last_keys
 
 
 def truncate(logits: Tensor, truncation: Truncation) -> Tensor:

@@ -45,3 +45,9 @@ def weight_of(logits: tl.tensor, top: tl.tensor) -> tl.tensor:
 def fraction_of(total: tl.tensor, fraction: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
     """floor(total * fraction / 2^BITS), exactly, for a fraction below 2^BITS."""
     return tl.umulhi(fraction.to(tl.uint64) << (64 - BITS), total.to(tl.uint64)).to(tl.int64)
+
+
+@triton.jit
+def top_p_weight(top_p: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """What the run that a top-p below 1 keeps must weigh."""
+    return tl.maximum(fraction_of(total, top_p * 2.0**32, 32), 1)

@@ -125,7 +125,9 @@ class StockKernels(KernelSet[SortedSlots]):
         removed[:, 1:] |= (top_p < 1) & (reached[:, :-1] >= top_p * reached[:, -1:])
         return torch.empty_like(ranked).scatter_(-1, ids, ranked.masked_fill(removed, -torch.inf))
 
-    def draw(self, logits: Tensor, noise: Tensor | None) -> Tensor:
+    def draw(self, logits: Tensor, noise: Tensor | None, truncation: Truncation | None = None) -> Tensor:
+        if truncation is not None:
+            logits = self.truncate(logits, truncation)
         best, tokens = logits.max(-1)
         if noise is not None:
             reached = logits.softmax(-1).cumsum(-1, dtype=torch.float64)

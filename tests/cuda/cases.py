@@ -96,6 +96,7 @@ def sampler(kernels):
         (2.0, 3000, 0.5, 0.001),
         (1.0, 1, 1e-12, 1.0),
         (0.01, 700, 0.999, 0.0),
+        (3.0, 5000, 0.01, 0.0),
     ]
     rows = make.normal(len(settings), 9001, scale=3, dtype=torch.float32)
     sparse = rows.where(rows > 9, -INF)
@@ -105,14 +106,15 @@ def sampler(kernels):
     truncation = Truncation(floats(temperature), make.place(top_k, torch.int32), floats(top_p), floats(min_p))
     noise = make.random.integers(0, 2**63, len(logits))
     noise[:3] = GREEDY, 0, 2**63 - 1
+    noise = make.place(noise)
     kept = kernels.truncate(logits, truncation)
-    tokens = kernels.draw(kept, make.place(noise))
+    tokens, scores = kernels.draw_and_score(logits, noise, truncation, 2)
+    plain = kernels.draw(logits, noise)
 
     logits[0, 5000], logits[1, 7], logits[2] = NAN, INF, -INF
-    greedy = kernels.draw(logits, None)
     report = kernels.logprobs(logits, tokens, 20)
-    refused = kernels.draw(kernels.truncate(logits, truncation)[:3], make.place(noise[:3]))
-    return [kept, tokens, greedy, refused, report.chosen, report.top_ids[3:], report.top[3:]]
+    refusals = kernels.draw(logits, None), kernels.draw(logits, noise, truncation)
+    return [kept, tokens, *scores, plain, *refusals, report.chosen, report.top_ids[3:], report.top[3:]]
 
 
 def attention(kernels, shape, block_size, normed=False):
@@ -177,6 +179,7 @@ CASES = {
         route, experts=256, routing=Routing(8, "sigmoid", True, 2.5, 8, 4, 2), biased=True
     ),
     "experts": partial(experts, tokens=4),
+    "experts, a few tokens": partial(experts, tokens=7),
     "experts, many tokens": partial(experts, tokens=150),
     "experts, fp8": partial(experts, tokens=40, fp8=True),
     "sampler": sampler,

@@ -16,11 +16,14 @@ VOCABULARY = 300
 SETTINGS = list(itertools.product((0.05, 1.3), (0, 1, 7, 1000), (1e-12, 0.6, 0.999, 1), (0, 0.1, 1)))
 
 
-def truncate(kernels, logits, settings):
+def truncation(kernels, settings):
     dtypes = (torch.float32, torch.int32, torch.float32, torch.float32)
     columns = zip(zip(*settings, strict=True), dtypes, strict=True)
-    truncation = Truncation(*(torch.tensor(c, dtype=dtype, device=kernels.device) for c, dtype in columns))
-    return kernels.truncate(logits.to(kernels.device), truncation)
+    return Truncation(*(torch.tensor(c, dtype=dtype, device=kernels.device) for c, dtype in columns))
+
+
+def truncate(kernels, logits, settings):
+    return kernels.truncate(logits.to(kernels.device), truncation(kernels, settings))
 
 
 def random_noise(kernels, rows):
@@ -47,13 +50,45 @@ def kept_by_sorting(z, weights, top_k, top_p, min_p):
 def test_truncation_keeps_what_sorting_keeps(kernels, make):
     logits = make()
     out = truncate(kernels, logits.repeat(len(SETTINGS), 1), SETTINGS)
-    scaled = {setting[0]: logits.numpy() / np.float32(setting[0]) for setting in SETTINGS}
+    scaled = {setting[0]: logits.numpy() * (1 / np.float32(setting[0])) for setting in SETTINGS}
     weights = {temperature: literal.weights(z) for temperature, z in scaled.items()}
     for row, (temperature, *limits) in zip(out, SETTINGS, strict=True):
         kept = kept_by_sorting(scaled[temperature], weights[temperature], *limits)
         expected = np.full(VOCABULARY, -np.inf, np.float32)
         expected[kept] = scaled[temperature][kept]
         assert_same_bits(row, torch.from_numpy(expected))
+
+
+def drawn_by_the_page(z, weights, u, top_k, top_p, min_p):
+    """The token, and how many picks it took."""
+    left, kept = (kept_by_sorting(z, weights, top_k, share, min_p) for share in (1, top_p))
+    picks = 0
+    while True:
+        picks += 1
+        ids = sorted(left)
+        totals = list(itertools.accumulate(weights[i] for i in ids))
+        token = ids[sum(total <= u * totals[-1] >> 63 for total in totals)]
+        if token in kept:
+            return token, picks
+        left = left[: left.index(token)]
+        h = (u + 0x9E3779B97F4A7C15) % 2**64
+        h = (h ^ h >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+        h = (h ^ h >> 27) * 0x94D049BB133111EB % 2**64
+        u = (h ^ h >> 31) >> 1
+
+
+def test_truncated_draws_follow_the_literal_page(kernels):
+    logits, noise = tied_logits(), random_noise(kernels, len(SETTINGS))
+    rows = logits.repeat(len(SETTINGS), 1).to(kernels.device)
+    scaled = {setting[0]: logits.numpy() * (1 / np.float32(setting[0])) for setting in SETTINGS}
+    weights = {temperature: literal.weights(z) for temperature, z in scaled.items()}
+    expected = [
+        drawn_by_the_page(scaled[temperature], weights[temperature], u, *limits)
+        for u, (temperature, *limits) in zip(noise.tolist(), SETTINGS, strict=True)
+    ]
+    tokens, picks = zip(*expected, strict=True)
+    assert kernels.draw(rows, noise, truncation(kernels, SETTINGS)).tolist() == list(tokens)
+    assert max(picks) > 2
 
 
 def test_ties_go_to_the_lower_id(kernels):
@@ -84,13 +119,16 @@ def test_draws_and_logprobs_follow_the_literal_page(kernels):
     assert_same_bits(scores.top[0], exact.topk(5).values)
 
 
-def test_100_000_draws_stay_in_the_set_and_follow_the_distribution(kernels):
+@pytest.mark.parametrize("limit", ["top_k", "top_p"])
+def test_100_000_draws_stay_in_the_set_and_follow_the_distribution(kernels, limit):
     logits = torch.randn(1, VOCABULARY)
     best = logits[0].topk(13).indices
     logits[0, best[1]] = -math.inf
     allowed = best[torch.arange(13) != 1]
-    rows = truncate(kernels, logits, [(0.5, 12, 1, 0)]).repeat(10_000, 1)
-    tokens = torch.cat([kernels.draw(rows, random_noise(kernels, len(rows))) for _ in range(10)])
+    share = (logits[0] / 0.5).softmax(0)[allowed].sum().item() - 1e-4
+    settings = truncation(kernels, [(0.5, 12, 1, 0) if limit == "top_k" else (0.5, 0, share, 0)] * 10_000)
+    rows = logits.repeat(10_000, 1).to(kernels.device)
+    tokens = torch.cat([kernels.draw(rows, random_noise(kernels, len(rows)), settings) for _ in range(10)])
     counts = tokens.cpu().bincount(minlength=VOCABULARY)[allowed]
     assert counts.sum() == 100_000
 
@@ -115,9 +153,11 @@ def test_logprobs_match_float64_at_152_000_tokens(kernels):
 def test_refused_rows_harm_no_other(kernels):
     logits = torch.randn(4, VOCABULARY)
     logits[0, 7], logits[1, -1], logits[2] = math.nan, math.inf, -math.inf
-    for rows in (logits.to(kernels.device), truncate(kernels, logits, [(0.7, 3, 0.5, 0.1)] * 4)):
-        for noise in (None, random_noise(kernels, 4)):
-            *refused, token = kernels.draw(rows, noise).tolist()
+    settings = [(0.7, 3, 0.5, 0.1)] * 4
+    for rows in (logits.to(kernels.device), truncate(kernels, logits, settings)):
+        noise = random_noise(kernels, 4)
+        for how in ([None], [noise], [noise, truncation(kernels, settings)]):
+            *refused, token = kernels.draw(rows, *how).tolist()
             assert refused == [NO_TOKEN] * 3
             assert token >= 0
 
