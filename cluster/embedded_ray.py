@@ -89,7 +89,3 @@ def _environment(settings: Mapping[str, str]) -> Iterator[None]:
         for name in settings:
             del os.environ[name]
         os.environ.update(before)
-
-
-def private_directory() -> tempfile.TemporaryDirectory[str]:
-    return tempfile.TemporaryDirectory(prefix="samebits-", ignore_cleanup_errors=True)

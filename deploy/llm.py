@@ -2,23 +2,20 @@
 
 import logging
 import os
-import signal
 import threading
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import Any, Self, cast
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol, Self, cast
 
 from tqdm import tqdm
 
 from samebits.cluster.text.answer import Answer
 from samebits.cluster.text.chat import Message
-from samebits.cluster.text.intake import load_intake
+from samebits.cluster.text.intake import Intake
 from samebits.cluster.text.params import SamplingParams
 from samebits.cluster.text.tokenizer import Prompt
-from samebits.deploy.options import from_keywords
+from samebits.deploy.options import Options, from_keywords
 from samebits.deploy.outputs import RequestOutput, request_output
 from samebits.kernels.errors import RequestError, SamebitsError
-from samebits.workers.engine import Engine
 from samebits.workers.messages import EngineInfo
 
 logger = logging.getLogger(__name__)
@@ -27,15 +24,34 @@ PromptInput = str | Mapping[str, Any]
 Params = SamplingParams | Sequence[SamplingParams] | None
 
 
+class _Host(Protocol):
+    intake: Intake
+    info: EngineInfo
+
+    def run(self, answers: list[Answer], one_finished: Callable[[], object]) -> None: ...
+
+    def close(self) -> None: ...
+
+
+def _open_host(options: Options) -> _Host:
+    """One rank needs no Ray, and several need no torch in this process."""
+    if options.engine.tensor_parallel_size * options.engine.data_parallel_size == 1:
+        from samebits.deploy.in_process import InProcess
+
+        return InProcess(options)
+    from samebits.deploy.on_cluster import OnCluster
+
+    return OnCluster(options)
+
+
 class LLM:
-    """A model in this process. `options` are the command line's flags, as keywords."""
+    """A model without a server. `options` are the command line's flags, as keywords."""
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
-        config, front, _ = from_keywords(os.fspath(model), **options)
-        self._intake = load_intake(config.model, front)
-        engine = Engine(config)
-        self.info: EngineInfo = engine.info
-        self._engine: Engine | None = engine
+        host = _open_host(from_keywords(os.fspath(model), **options))
+        self.info: EngineInfo = host.info
+        self._intake = host.intake
+        self._host: _Host | None = host
         self._turn = threading.Lock()  # the engine has one caller at a time
 
     def generate(
@@ -70,9 +86,9 @@ class LLM:
     def close(self) -> None:
         """Frees the weights and the cache."""
         with self._turn:
-            if self._engine is not None:
-                self._engine.close()
-                self._engine = None
+            if self._host is not None:
+                self._host.close()
+                self._host = None
 
     def __enter__(self) -> Self:
         return self
@@ -97,48 +113,14 @@ class LLM:
                 "Give one for all, or one for each."
             )
         opened = self._intake.open(prompts, params, self.info)
-        with self._turn:
-            if self._engine is None:
+        answers = [answer for choices in opened for answer in choices]
+        # tqdm's None shows the bar on a terminal only.
+        progress = tqdm(total=len(answers), unit="answer", leave=False, disable=None if use_tqdm else True)
+        with progress, self._turn:
+            if self._host is None:
                 raise SamebitsError("This LLM was closed. Make a new one.")
-            _run(self._engine, [answer for choices in opened for answer in choices], use_tqdm)
+            self._host.run(answers, progress.update)
+        for answer in answers:
+            if answer.error:
+                logger.error("An answer ended with finish_reason 'error': %s", answer.error)
         return [request_output(choices, self._intake.tokenizer) for choices in opened]
-
-
-def _run(engine: Engine, answers: list[Answer], use_tqdm: bool) -> None:
-    running: dict[int, Answer] = {}
-    # tqdm's None shows the bar on a terminal only.
-    progress = tqdm(total=len(answers), unit="answer", leave=False, disable=None if use_tqdm else True)
-    with progress, _deferred_interrupt() as interrupts:
-        try:
-            for answer in answers:
-                engine.add(answer.request)
-                running[answer.request.id] = answer
-            while running and not interrupts:
-                for update in engine.step():
-                    if update.id in running and running[update.id].absorb(update):
-                        del running[update.id]
-                        progress.update()
-                        if update.finish_reason is None:
-                            engine.abort(update.id)
-                        elif update.error:
-                            logger.error("An answer ended with finish_reason 'error': %s", update.error)
-        finally:
-            for request_id in running:
-                engine.abort(request_id)
-
-
-@contextmanager
-def _deferred_interrupt() -> Iterator[list[int]]:
-    """Notes Ctrl-C and raises it on leaving, because in mid-step it would leave the engine half updated."""
-    interrupts: list[int] = []
-    on_main_thread = threading.current_thread() is threading.main_thread()
-    if not on_main_thread or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
-        yield interrupts
-        return
-    signal.signal(signal.SIGINT, lambda number, _: interrupts.append(number))
-    try:
-        yield interrupts
-    finally:
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-    if interrupts:
-        raise KeyboardInterrupt

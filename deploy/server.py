@@ -1,4 +1,4 @@
-"""`samebits serve`: a port, an embedded Ray, the replicas and uvicorn, started in that order."""
+"""`samebits serve`: a port, Ray, the replicas and uvicorn, started in that order."""
 
 import asyncio
 import ipaddress
@@ -54,12 +54,12 @@ def _listen(host: str, port: int) -> socket.socket:
 
 
 async def _run(prepared: Prepared, listener: socket.socket) -> None:
-    """Runs until a signal cancels it."""
-    _cancel_on_signal()
+    """Runs until a signal stops it, or every replica is given up."""
+    signals = _Signals()
     http: asyncio.Task[None] | None = None
     try:
         async with open_service(prepared) as service:
-            name = service.served_name
+            name, router = service.served_name, service.router
             server = _Uvicorn(
                 uvicorn.Config(
                     create_app(service),
@@ -72,18 +72,38 @@ async def _run(prepared: Prepared, listener: socket.socket) -> None:
             http = asyncio.create_task(server.serve([listener]))
             host, port = listener.getsockname()[:2]
             logger.info("Serving %s at http://%s:%d/v1", name, f"[{host}]" if ":" in host else host, port)
-            await asyncio.shield(http)
+            ends = [http, asyncio.create_task(router.given_up()), signals.first_sigterm()]
+            await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
+            if router.hopeless:
+                raise StartupError(router.hopeless)
+            await router.drain()
     finally:
         if http is not None:  # the router has failed the open requests: let their clients hear why
             server.should_exit = True
             await http
 
 
-def _cancel_on_signal() -> None:
-    task = asyncio.current_task()
-    assert task is not None
-    for number in _STOP_SIGNALS:
-        asyncio.get_running_loop().add_signal_handler(number, lambda: task.cancelling() or task.cancel())
+class _Signals:
+    """Either signal cancels the task that made this."""
+
+    def __init__(self) -> None:
+        task = asyncio.current_task()
+        assert task is not None
+        self._task = task
+        self._sigterm: asyncio.Future[None] | None = None
+        for number in _STOP_SIGNALS:
+            task.get_loop().add_signal_handler(number, self._handle, number)
+
+    def first_sigterm(self) -> asyncio.Future[None]:
+        """The next SIGTERM completes this instead."""
+        self._sigterm = self._task.get_loop().create_future()
+        return self._sigterm
+
+    def _handle(self, number: int) -> None:
+        if number == signal.SIGTERM and self._sigterm is not None and not self._sigterm.done():
+            self._sigterm.set_result(None)
+        elif not self._task.cancelling():
+            self._task.cancel()
 
 
 class _Uvicorn(uvicorn.Server):

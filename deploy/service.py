@@ -1,16 +1,21 @@
 """The start that every way in shares: check and fetch the model, then start its replicas."""
 
+import logging
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, closing
 from dataclasses import dataclass, replace
 
+from samebits.cluster.fleet.supervisor import Supervisor
 from samebits.cluster.http.app import Service
-from samebits.cluster.router import start_router
+from samebits.cluster.router import Router
 from samebits.cluster.text.intake import Intake, load_intake
 from samebits.deploy.options import Options
 from samebits.workers.checkpoints.locate import locate
 from samebits.workers.config import EngineConfig
 from samebits.workers.models.spec import read_spec
+from samebits.workers.parallel.layout import check_layout
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -24,7 +29,7 @@ def prepare(options: Options) -> Prepared:
     """Needs no Ray, so what can be refused is refused quickly, and a download shows its progress here."""
     config = options.engine
     folder = locate(config.model, weights=False)
-    read_spec(folder)
+    check_layout(config, read_spec(folder))
     intake = load_intake(str(folder), options.front)
     if config.load_format != "dummy":
         folder = locate(config.model, weights=True)
@@ -32,8 +37,24 @@ def prepare(options: Options) -> Prepared:
 
 
 @asynccontextmanager
-async def open_service(prepared: Prepared) -> AsyncIterator[Service]:
+async def open_router(prepared: Prepared) -> AsyncIterator[Router]:
     """Starts the replicas on the Ray that this process is connected to, and stops them on leaving."""
-    async with start_router(prepared.located) as router:
+    config, fleet = prepared.located, prepared.options.fleet
+    with closing(Supervisor(config, prepared.options.engine.model, fleet)) as supervisor:
+        info = await supervisor.start()
+        with closing(Router(supervisor.replicas, info, fleet, config.enable_prefix_caching)) as router:
+            supervisor.keep(router)
+            if config.data_parallel_size > 1 and config.invariant and fleet.invariant_routing == "rank0":
+                logger.info(
+                    "Invariant requests go to DP rank 0. All %d replicas give the same bits, so "
+                    "--invariant-routing spread can use them all.",
+                    config.data_parallel_size,
+                )
+            yield router
+
+
+@asynccontextmanager
+async def open_service(prepared: Prepared) -> AsyncIterator[Service]:
+    async with open_router(prepared) as router:
         model, front = prepared.options.engine.model, prepared.options.front
         yield Service(model=model, front=front, intake=prepared.intake, router=router)

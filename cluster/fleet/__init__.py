@@ -1,0 +1,1 @@
+"""The replicas behind the router: placing, starting, watching and restarting their ranks."""

@@ -1,0 +1,155 @@
+"""What runs inside a Ray actor: one rank's engine, and the loop that feeds it from the wire."""
+
+import logging
+import os
+import socket
+import threading
+import time
+import traceback
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, NoReturn
+
+import psutil
+import ray
+
+from samebits.cluster.fleet import wire
+from samebits.cluster.fleet.sockets import Invitation, RankEnd
+from samebits.kernels.errors import RequestError, SamebitsError
+from samebits.workers.config import EngineConfig
+from samebits.workers.messages import Update
+from samebits.workers.parallel.seat import Seat
+
+if TYPE_CHECKING:
+    from samebits.workers.engine import Engine
+
+# Seconds of processor time in a pulse that count as work. A thread that waits uses none.
+_COMPUTING = 0.005
+
+
+@dataclass(frozen=True)
+class Whereabouts:
+    node_id: str
+    host: str
+    port: int  # kept free, in case the group meets here
+    pid: int
+    born: float  # tells the process from a later one with its pid
+    cores: int
+    gpu: str | None  # as CUDA_VISIBLE_DEVICES names it
+
+
+@dataclass(frozen=True)
+class Launch:
+    config: EngineConfig
+    model_name: str  # for a node that lacks the folder that the front found it in
+    seat: Seat
+    environment: dict[str, str]
+    predecessors: list[Whereabouts]  # on this node
+
+
+class RankActor:
+    def join(self, invitation: Invitation, rank: int) -> Whereabouts | str:
+        """Text says why it cannot."""
+        try:
+            self._line = RankEnd(invitation, rank)
+        except SamebitsError as error:
+            return str(error)
+        step_clock = time.pthread_getcpuclockid(threading.get_ident())
+        threading.Thread(target=self._pulse, args=[step_clock], daemon=True).start()
+        threading.Thread(target=self._exit_with_the_front, daemon=True).start()
+        package_logger = logging.getLogger("samebits")
+        package_logger.handlers = [_LogToFront(self._line)]
+        package_logger.setLevel(logging.INFO)
+        package_logger.propagate = False
+
+        host, context = node_address(), ray.get_runtime_context()
+        # Bound but not listening, the port is given to nobody else, and the engine can still listen on it.
+        self._placeholder = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+        self._placeholder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        self._placeholder.bind((host, 0))
+        return Whereabouts(
+            node_id=context.get_node_id(),
+            host=host,
+            port=self._placeholder.getsockname()[1],
+            pid=os.getpid(),
+            born=psutil.Process().create_time(),
+            cores=len(os.sched_getaffinity(0)),
+            gpu=next(iter(context.get_accelerator_ids().get("GPU", [])), None),
+        )
+
+    def run(self, launch: Launch) -> None:
+        """Returns only after a failure. That goes over the wire, so that it follows the last log line."""
+        rank = self._line.rank
+        try:
+            engine = _start(launch)
+            self._line.send(wire.Ready(rank, engine.info))
+            if launch.seat.tp_rank == 0:
+                self._lead(engine)
+            engine.follow()
+        except SamebitsError as error:
+            self._line.send(wire.Failed(rank, str(error)))
+        except Exception as error:
+            reason = f"The engine failed with {type(error).__name__}: {error}"
+            self._line.send(wire.Failed(rank, reason, traceback.format_exc()))
+
+    def _lead(self, engine: "Engine") -> NoReturn:
+        line = self._line
+        while True:
+            line.send(wire.Step(line.rank, engine.step() if engine.busy else [], engine.stats))
+            if not engine.busy:
+                self._obey(engine, line.receive())  # an idle replica sleeps here
+            while line.has_orders:
+                self._obey(engine, line.receive())
+
+    def _obey(self, engine: "Engine", orders: wire.Orders) -> None:
+        for request in orders.add:
+            try:
+                engine.add(request)
+            except RequestError as error:
+                refusal = Update(request.id, finish_reason="error", error=str(error))
+                self._line.send(wire.Step(self._line.rank, [refusal], engine.stats))
+        for request_id in orders.abort:
+            engine.abort(request_id)
+        if orders.number is not None:
+            engine.heard(orders.number)
+
+    def _pulse(self, step_clock: int) -> NoReturn:
+        used = 0.0
+        while True:
+            time.sleep(wire.PULSE_SECONDS)
+            before, used = used, time.clock_gettime(step_clock)
+            self._line.send(wire.Pulse(self._line.rank, used - before > _COMPUTING))
+
+    def _exit_with_the_front(self) -> NoReturn:
+        self._line.wait_until_broken()
+        time.sleep(2)  # in an orderly stop Ray ends this process first, and then reports no crash
+        os._exit(1)
+
+
+def node_address() -> str:
+    return str(ray.util.get_node_ip_address())  # type: ignore[no-untyped-call]
+
+
+def _start(launch: Launch) -> "Engine":
+    for earlier in launch.predecessors:  # one that hangs may still hold the memory that this rank needs
+        with suppress(psutil.Error):
+            if (process := psutil.Process(earlier.pid)).create_time() == earlier.born:
+                process.kill()
+                process.wait(30)
+    os.environ.update(launch.environment)
+    from samebits.workers.engine import Engine  # torch reads the environment, and the front never loads it
+
+    config = launch.config
+    if not Path(config.model).is_dir():
+        config = replace(config, model=launch.model_name)
+    return Engine(config, launch.seat)
+
+
+class _LogToFront(logging.Handler):
+    def __init__(self, line: RankEnd) -> None:
+        super().__init__()
+        self._line = line
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._line.send(wire.LogLine(self._line.rank, record.levelno, self.format(record)))

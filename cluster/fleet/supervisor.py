@@ -1,0 +1,143 @@
+"""Starting the groups of a cluster, and starting each again when it ends."""
+
+import asyncio
+import logging
+import math
+import time
+from typing import Protocol
+
+from samebits.cluster.fleet.actor import Whereabouts
+from samebits.cluster.fleet.group import Charter, Group
+from samebits.cluster.fleet.placement import Placement
+from samebits.cluster.fleet.replica import Replica, State
+from samebits.cluster.fleet_options import FleetOptions
+from samebits.cluster.ticket import Ticket
+from samebits.kernels.errors import StartupError
+from samebits.workers.config import EngineConfig
+from samebits.workers.messages import EngineInfo
+
+logger = logging.getLogger(__name__)
+
+_FIRST_PLACEMENT_SECONDS = 60
+_ATTEMPTS = 3  # restarts that fail in a row, before a group is given up
+_LONGEST_PAUSE = 30
+_HEALTHY_SECONDS = 60  # a group that served this long restarts without a pause
+
+
+class Dispatcher(Protocol):
+    def dispatch(self) -> None:
+        """A replica has become ready, or has taken steps."""
+
+    def take_over(self, orphans: list[Ticket]) -> None:
+        """A group has ended, or has been given up."""
+
+
+class Supervisor:
+    def __init__(self, config: EngineConfig, model_name: str, options: FleetOptions) -> None:
+        placement = Placement(config, options.share_gpu)
+        self._charter = Charter(config=config, model_name=model_name, options=options, placement=placement)
+        together = config.enable_expert_parallel
+        self.replicas = [Replica(rank, 0 if together else rank) for rank in range(config.data_parallel_size)]
+        self._groups: dict[int, Group] = {}
+        self._keepers: list[asyncio.Task[None]] = []
+
+    async def start(self) -> EngineInfo:
+        """A failure here is final: what cannot load once is not tried again."""
+        for replica in self.replicas:
+            await self._charter.placement.reserve(replica.rank, _FIRST_PLACEMENT_SECONDS)
+        numbers = sorted({replica.group for replica in self.replicas})
+        starts = [asyncio.create_task(self._new_group(number).start([])) for number in numbers]
+        try:
+            infos = await asyncio.gather(*starts)
+        finally:
+            for task in starts:
+                task.cancel()
+        self._info = min((info for of_group in infos for info in of_group), key=lambda i: i.max_model_len)
+        for group, of_group in zip(self._groups.values(), infos, strict=True):
+            self._admit(group, of_group)
+        return self._info
+
+    def keep(self, dispatcher: Dispatcher) -> None:
+        self._charter.after_steps = dispatcher.dispatch
+        self._keepers = [asyncio.create_task(self._keep(number, dispatcher)) for number in self._groups]
+
+    def close(self) -> None:
+        for keeper in self._keepers:
+            keeper.cancel()
+        for number in {replica.group for replica in self.replicas}:
+            self._retire(number)
+
+    async def _keep(self, number: int, dispatcher: Dispatcher) -> None:
+        def close_replicas(state: State, cause: str) -> None:
+            members = self._members(number)
+            dispatcher.take_over([ticket for replica in members for ticket in replica.close(state, cause)])
+
+        troubles = 0
+        while True:
+            group, since = self._groups[number], time.monotonic()
+            close_replicas("restarting", await group.ended())
+            close_replicas("restarting", cause := await group.cause())
+            logger.error("%s Restarting %s.", cause, self._name(number))
+            troubles = troubles + 1 if time.monotonic() - since < _HEALTHY_SECONDS else 1
+            if (failure := await self._restart(number, troubles, group.whereabouts)) is not None:
+                failure = f"Gave up on {self._name(number)} after {_ATTEMPTS} failed restarts. {failure}"
+                logger.error("%s", failure)
+                close_replicas("failed", failure)
+                return
+            logger.info("Restarted %s.", self._name(number))
+            dispatcher.dispatch()
+
+    async def _restart(self, number: int, troubles: int, predecessors: list[Whereabouts]) -> str | None:
+        """Returns the last failure, unless the group serves again."""
+        failure = None
+        for attempt in range(_ATTEMPTS):
+            self._retire(number)
+            await asyncio.sleep(pause(troubles + attempt))
+            try:
+                for replica in self._members(number):  # a lost node may take long to be replaced
+                    await self._charter.placement.reserve(replica.rank, math.inf)
+                group = self._new_group(number)
+                self._admit(group, await group.start(predecessors))
+            except Exception as error:
+                failure = str(error)
+                logger.warning("A restart of %s failed: %s", self._name(number), failure)
+            else:
+                return None
+        self._retire(number)
+        return failure
+
+    def _admit(self, group: Group, infos: list[EngineInfo]) -> None:
+        for info, where in zip(infos, group.whereabouts, strict=True):
+            if info.fingerprint != self._info.fingerprint:
+                raise StartupError(
+                    f"A worker on {where.host} has the fingerprint {info.fingerprint}, and the cluster "
+                    f"{self._info.fingerprint}, so they would give different answers. Give every node the "
+                    "same weights and the same samebits, and leave out devices that fail the self-test."
+                )
+            if info.max_model_len < self._info.max_model_len:
+                raise StartupError(
+                    f"A worker on {where.host} has a cache for {info.max_model_len} tokens, and the cluster "
+                    f"takes sequences of {self._info.max_model_len}. Free its memory."
+                )
+        group.admit()
+
+    def _new_group(self, number: int) -> Group:
+        self._groups[number] = Group(self._charter, self._members(number))
+        return self._groups[number]
+
+    def _retire(self, number: int) -> None:
+        if (group := self._groups.pop(number, None)) is not None:
+            group.close()
+        for replica in self._members(number):
+            self._charter.placement.release(replica.rank)
+
+    def _members(self, number: int) -> list[Replica]:
+        return [replica for replica in self.replicas if replica.group == number]
+
+    def _name(self, number: int) -> str:
+        return f"replica {number}" if len(self._members(number)) == 1 else "the replicas"
+
+
+def pause(troubles: int) -> float:
+    """Seconds before a start that follows so many deaths and failed starts: 0, 1, 2, 4 and so on."""
+    return 0 if troubles <= 1 else min(_LONGEST_PAUSE, 2 ** min(troubles - 2, 10))

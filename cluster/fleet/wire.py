@@ -1,0 +1,61 @@
+"""What the front and a rank say to each other: typed MessagePack, one message a step."""
+
+from typing import Any
+
+import msgspec
+
+from samebits.workers.messages import EngineInfo, EngineStats, Request, Update
+
+PULSE_SECONDS = 0.5
+
+
+class Orders(msgspec.Struct):
+    """The one message from the front. Where replicas share their experts, each gets every number."""
+
+    add: list[Request] = []
+    abort: list[int] = []
+    number: int | None = None
+
+
+class _Report(msgspec.Struct, tag=True):
+    rank: int  # within the group
+
+
+class Ready(_Report):
+    info: EngineInfo
+
+
+class Step(_Report):
+    updates: list[Update]
+    stats: EngineStats
+
+
+class Pulse(_Report):
+    computing: bool  # whether the step loop has used the processor since the last pulse
+
+
+class LogLine(_Report):
+    level: int
+    text: str
+
+
+class Failed(_Report):
+    """A rank's last word. A fault that was foreseen has no traceback."""
+
+    reason: str
+    traceback: str | None = None
+
+
+Report = Ready | Step | Pulse | LogLine | Failed
+
+
+def _plain(value: Any) -> Any:
+    """`LLM` takes numpy's numbers."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    raise TypeError(f"a {type(value).__name__} cannot be sent")
+
+
+encode = msgspec.msgpack.Encoder(enc_hook=_plain).encode
+decode_orders = msgspec.msgpack.Decoder(Orders).decode
+decode_report = msgspec.msgpack.Decoder(Report).decode

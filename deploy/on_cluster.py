@@ -1,0 +1,126 @@
+"""How an `LLM` of several ranks runs: a router on a background thread, and the ranks in Ray actors."""
+
+import asyncio
+import atexit
+import functools
+import threading
+import weakref
+from collections.abc import AsyncIterator, Callable, Coroutine
+from concurrent.futures import Future
+from contextlib import ExitStack, asynccontextmanager, suppress
+from typing import Any
+
+from samebits.cluster.connection import connected_ray
+from samebits.cluster.router import Router
+from samebits.cluster.text.answer import Answer
+from samebits.cluster.ticket import AnswerError, Ticket
+from samebits.deploy.options import Options
+from samebits.deploy.service import Prepared, open_router, prepare
+
+
+class OnCluster:
+    def __init__(self, options: Options) -> None:
+        prepared, started = prepare(options), Future[Router]()
+        self.intake = prepared.intake
+        self._life = _background().spawn(_host(prepared, started))
+        weakref.finalize(self, self._life.cancel).atexit = False
+        try:
+            self._router = started.result()
+        except BaseException:
+            self.close()
+            raise
+        self.info = self._router.info
+
+    def run(self, answers: list[Answer], one_finished: Callable[[], object]) -> None:
+        job = _background().spawn(_answer(self._router, answers, one_finished))
+        try:
+            job.result()
+        finally:
+            job.stop()
+
+    def close(self) -> None:
+        self._life.stop()
+
+
+async def _host(prepared: Prepared, started: Future[Router]) -> None:
+    try:
+        async with _background().ray(prepared.options.fleet.ray_address), open_router(prepared) as router:
+            started.set_result(router)
+            await asyncio.Future()
+    except Exception as error:
+        if started.done():
+            raise
+        started.set_exception(error)
+
+
+async def _answer(router: Router, answers: list[Answer], one_finished: Callable[[], object]) -> None:
+    """A ticket for each answer, so that one that fails takes no other with it."""
+    tickets: list[Ticket] = []
+    try:
+        tickets.extend(router.submit([answer], None) for answer in answers)
+        for ticket in tickets:
+            with suppress(AnswerError):  # the answer itself says so
+                await ticket.finished()
+            one_finished()
+    finally:
+        for ticket in tickets:
+            router.release(ticket)
+
+
+class _Job:
+    """A task on the background loop, as another thread sees it."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop, work: Coroutine[Any, Any, None]) -> None:
+        self._loop, self._over = loop, threading.Event()
+        loop.call_soon_threadsafe(self._begin, work)
+
+    def result(self) -> None:
+        self._over.wait()
+        self._task.result()
+
+    def cancel(self) -> None:
+        self._loop.call_soon_threadsafe(lambda: self._task.cancelling() or self._task.cancel())
+
+    def stop(self) -> None:
+        """Returns once it has cleaned up."""
+        self.cancel()
+        self._over.wait()
+
+    def _begin(self, work: Coroutine[Any, Any, None]) -> None:
+        self._task = self._loop.create_task(work)
+        self._task.add_done_callback(lambda _: self._over.set())
+
+
+class _Background:
+    """One for the process. Its thread never ends, since an embedded Ray would die with it."""
+
+    def __init__(self) -> None:
+        self._loop = asyncio.new_event_loop()
+        self._jobs: weakref.WeakSet[_Job] = weakref.WeakSet()
+        self._connection, self._users = ExitStack(), 0
+        threading.Thread(target=self._loop.run_forever, name="samebits-router", daemon=True).start()
+        atexit.register(self._stop_all)  # before Ray's own exit handler, which was registered earlier
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> _Job:
+        self._jobs.add(job := _Job(self._loop, work))
+        return job
+
+    @asynccontextmanager
+    async def ray(self, address: str | None) -> AsyncIterator[None]:
+        """A process can be connected to one Ray, so its LLMs share the first one's until the last closes."""
+        if not self._users:
+            self._connection.enter_context(connected_ray(address))
+        self._users += 1
+        try:
+            yield
+        finally:
+            self._users -= 1
+            if not self._users:
+                self._connection.close()
+
+    def _stop_all(self) -> None:
+        for job in list(self._jobs):
+            job.stop()
+
+
+_background = functools.cache(_Background)
