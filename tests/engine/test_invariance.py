@@ -17,6 +17,7 @@ from tests.support.engine import DENSE, EXPERTS, FP8, LATENT, run, run_singly, t
 HIDDEN_ID = 0
 LENGTH = 128
 TOKENS = range(100)
+NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 3}
 
 
 def random_sampling(rng, **fixed):
@@ -29,6 +30,8 @@ def random_sampling(rng, **fixed):
         "seed": rng.getrandbits(63),
         "logprobs": rng.choice([None, 0, 5]),
         "prompt_logprobs": rng.choice([None, None, 2]),
+        "frequency_penalty": rng.choice([0, 0, -1.1]),
+        "repetition_penalty": rng.choice([1, 1, 0.7]),
     }
     return Sampling(**drawn | fixed)
 
@@ -48,7 +51,8 @@ class Watch:
 
     def __init__(self, engine):
         self.rows, self.end, self.restarts = {}, 0, 0
-        launch = engine.runner.launch
+        self.guesses = []  # the first token of each draft, and its place in the answer
+        launch, schedule, waiting = engine.runner.launch, engine.scheduler.schedule, set()
         computed = watch_logits(engine)
 
         def watch_launch(batch):
@@ -56,13 +60,24 @@ class Watch:
             flight = launch(batch)
             for index, (sequence, end) in enumerate(zip(batch.sequences, batch.ends, strict=True)):
                 if sequence.id == HIDDEN_ID:
-                    self.restarts += self.end > 0 and batch.starts[index] != self.end
+                    self.restarts += sequence.id in waiting and self.end > 0
                     self.end = end
+                    if any(draft.batch_index == index for draft in batch.drafts):
+                        self.guesses.append((end - sequence.prompt_length, sequence.draft[0]))
                     if end >= max(len(sequence.tokens), sequence.prompt_length):
                         self.rows[end] = computed[0][index].cpu()
+            # A rejected draft's row is replaced when its position is computed again.
+            for index in range(len(batch.sequences), len(batch.drawing)):
+                if batch.drawing[index].id == HIDDEN_ID:
+                    self.rows[batch.drawn_positions[index]] = computed[0][index].cpu()
             return flight
 
-        engine.runner.launch = watch_launch
+        def watch_schedule():
+            waiting.clear()
+            waiting.update(engine.scheduler.waiting)
+            return schedule()
+
+        engine.runner.launch, engine.scheduler.schedule = watch_launch, watch_schedule
 
     @property
     def logits(self):
@@ -72,6 +87,8 @@ class Watch:
 def hidden_request(seed):
     rng = random.Random(seed)
     sampling = random_sampling(rng, max_tokens=30, temperature=0.8, logprobs=3, prompt_logprobs=None)
+    # Favouring a few tokens makes the answer repeat itself at times, which gives speculation work.
+    sampling = replace(sampling, frequency_penalty=0.4, logit_bias=((5, 9.0), (6, 9.0), (7, 9.0)))
     return Request(HIDDEN_ID, rng.choices(TOKENS, k=50), sampling)
 
 
@@ -92,6 +109,7 @@ def hide(family, request, trial, seen, block_sizes=(1, 4, 16, 32), **options):
         "max_num_batched_tokens": rng.choice([7, 16, 33, 64]),
         "num_gpu_blocks_override": rng.choice([LENGTH, LENGTH + 32, 4 * LENGTH]) // block_size,
         "enable_prefix_caching": trial % 5 != 4,
+        "speculative_config": NGRAM if trial % 4 in (1, 2) else None,
     }
     with closing(tiny_engine(family, **options)) as engine:
         if trial % 3 == 0:
@@ -102,6 +120,7 @@ def hide(family, request, trial, seen, block_sizes=(1, 4, 16, 32), **options):
         seen.update(replays=engine.stats.graph_replays)
     answer = answers[requests.index(request)]
     seen.update(preempted=watch.restarts, cached=answer.cached_tokens)
+    seen.update("accepted" if answer.token_ids[at] == guess else "rejected" for at, guess in watch.guesses)
     return answer, watch.logits
 
 
@@ -117,7 +136,7 @@ def check_hidden(family, trials, **options):
         answer, hidden_logits = hide(family, scoring if scores else request, trial, seen, **options)
         assert_same_bits(hidden_logits, logits)
         assert answer == (scored if scores else replace(scored, prompt_logprobs=[]))
-    assert seen["preempted"] and seen["cached"], seen
+    assert all(seen[event] for event in ("preempted", "cached", "accepted", "rejected")), seen
     return seen
 
 

@@ -58,7 +58,7 @@ def test_a_tiny_temperature_is_greedy_and_logprobs_are_raw(engine):
     assert others == [greedy, greedy]
 
 
-def test_an_answer_can_be_resumed_from_any_token(engine):
+def test_a_draw_depends_on_its_position_and_not_on_where_the_prompt_ends(engine):
     [whole] = run(engine, requests_for(RANDOM))
     [rest] = run(engine, [Request(0, PROMPT + whole.token_ids[:6], replace(RANDOM, max_tokens=10))])
     assert (rest.token_ids, rest.logprobs) == (whole.token_ids[6:], whole.logprobs[6:])
@@ -84,17 +84,22 @@ def test_a_bad_request_harms_no_other(engine):
     for token in (-1, engine.info.vocab_size):
         with pytest.raises(RequestError, match="token ids"):
             engine.add(Request(1, [token], RANDOM))
+        with pytest.raises(RequestError, match="logit_bias"):
+            engine.add(Request(1, PROMPT, replace(RANDOM, logit_bias=((token, 1.0),))))
     assert not engine.busy
     assert run(engine, [request]) == expected
 
 
-@pytest.mark.parametrize(("top_k", "kept"), [(2, [1, 4]), (0, [0, 1, 3, 4])])
-def test_100_000_draws_stay_in_the_set_and_pass_a_chi_square_test(top_k, kept):
+@pytest.mark.parametrize(
+    ("changes", "kept"),
+    [({"top_k": 2}, [1, 4]), ({}, [0, 1, 3, 4]), ({"min_tokens": 100, "stop_token_ids": (1, 3)}, [0, 4])],
+)
+def test_100_000_draws_stay_in_the_set_and_pass_a_chi_square_test(changes, kept):
     logits = torch.tensor([0.5, 2.0, -math.inf, 0.0, 1.5])
     batch = Batch(block_size=16)
     for seed in range(1000):
         batch.add_known(
-            Sequence(Request(seed, [0], replace(RANDOM, seed=seed, top_k=top_k, logprobs=None))), 1000
+            Sequence(Request(seed, [0], replace(RANDOM, seed=seed, logprobs=None, **changes))), 1000
         )
     device, counts = torch.device("cpu"), Counter()
     kernels = kernel_set(device, invariant=True)

@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 import pytest
 
 from samebits.kernels.errors import RequestError
+from samebits.workers.config import Speculation
 from samebits.workers.messages import Request, Sampling, TokenLogprobs
 from samebits.workers.scheduling.batch import Outcome
 from samebits.workers.scheduling.blocks import BlockPool
@@ -50,24 +51,33 @@ def expected(request):
 class Simulation:
     """Steps as the engine does: each batch runs before the one before it is recorded."""
 
-    def __init__(self, blocks=32, block_size=2, max_sequences=8, max_tokens=16, caching="all"):
+    def __init__(
+        self, blocks=32, block_size=2, max_sequences=8, max_tokens=16, caching="all", speculation=None
+    ):
         self.scheduler = Scheduler(
             BlockPool(blocks),
             block_size=block_size,
             max_sequences=max_sequences,
             max_tokens=max_tokens,
             caching=caching,
+            speculation=speculation,
         )
         self.slots = {}
         self.flight = None
         self.updates = defaultdict(list)
 
     def step(self):
+        if self.scheduler.drafting:
+            self.record(self.flight)
+            self.flight = None
         batch = self.scheduler.schedule()
         assert len(batch.sequences) <= self.scheduler.max_sequences
         assert len(batch.token_ids) <= self.scheduler.max_tokens
         landing, self.flight = self.flight, (batch, self.execute(batch)) if batch.sequences else None
         assert landing or self.flight or not self.scheduler.busy, "the scheduler is stuck"
+        self.record(landing)
+
+    def record(self, landing):
         for update in self.scheduler.record(*landing) if landing else []:
             self.updates[update.id].append(update)
         held = {block for sequence in self.scheduler.running.values() for block in sequence.blocks}
@@ -81,14 +91,15 @@ class Simulation:
         ids, blocks, size = list(batch.token_ids), list(batch.blocks), batch.block_size
         for row, index in zip(batch.awaiting_rows, batch.awaited_indexes, strict=True):
             ids[row] = max(self.flight[1].tokens[index], 0)
-        rows, tokens, faulty = [], [], []
+        rows, tokens, faulty, after_drafts = [], [], [], []
+        drafted = {draft.batch_index: len(draft.tokens) for draft in batch.drafts}
         for index, (sequence, start, end) in enumerate(
             zip(batch.sequences, batch.starts, batch.ends, strict=True)
         ):
             assert start < end
-            table = [blocks.pop(0) for _ in range(-(-end // size))]
-            prefix = []
-            for position in range(end):
+            table = [blocks.pop(0) for _ in range(-(-(end + drafted.get(index, 0)) // size))]
+            prefix, first_row = [], len(rows)
+            for position in range(end + drafted.get(index, 0)):
                 slot = table[position // size], position % size
                 # Where decode differs from prefill, a slot is only good for the phase that wrote it.
                 phase = self.scheduler.caching == "prompts" and position >= sequence.prompt_length
@@ -97,9 +108,12 @@ class Simulation:
                     rows.append(self.slots[slot][0])
                 assert (self.slots[slot][0][:-1], self.slots[slot][1]) == (prefix, phase)
                 prefix = self.slots[slot][0]
-            tokens.append(next_token(prefix))
-            if any(map(is_faulty, rows[start - end :])):
+            known, draft = rows[first_row:][: end - start], rows[first_row:][end - start :]
+            tokens.append(next_token(known[-1]))
+            after_drafts += [-1 if is_faulty(row) else next_token(row) for row in draft]
+            if any(map(is_faulty, known)):
                 faulty.append(index)
+        tokens += after_drafts
         assert not blocks
         scores = [list(map(score, rows[s.first_row :], s.targets)) for s in batch.scoring]
         return Outcome(tokens, [None] * len(tokens), scores, faulty)
@@ -132,14 +146,19 @@ def random_request(rng, request_id, earlier):
     return Request(request_id, prompt, sampling)
 
 
-@pytest.mark.parametrize("caching", ["all", "prompts", "none"])
-def test_random_workloads_get_the_answers_of_a_plain_loop(caching):
+@pytest.mark.parametrize(
+    ("caching", "speculation"),
+    [("all", None), ("prompts", None), ("none", None), ("all", Speculation(4, 1, 3))],
+)
+def test_random_workloads_get_the_answers_of_a_plain_loop(caching, speculation):
     seen = Counter()
     for seed in range(120):
         rng = random.Random(seed)
         size = rng.randint(1, 4)
         blocks = -(-LENGTH // size) + rng.choice([0, 3, 30])
-        simulation = Simulation(blocks, size, rng.randint(1, 8), rng.choice([1, 3, 8, 40]), caching)
+        simulation = Simulation(
+            blocks, size, rng.randint(1, 8), rng.choice([1, 3, 8, 40]), caching, speculation
+        )
         scheduler, requests, aborted = simulation.scheduler, [], {}
         while len(requests) < 20:
             for _ in range(rng.choice([0, 0, 1, 4])):
@@ -158,6 +177,8 @@ def test_random_workloads_get_the_answers_of_a_plain_loop(caching):
                 assert simulation.answer(request.id) == expected(request), f"seed {seed}"
                 seen[expected(request)[2]] += 1
         seen.update(preempted=scheduler.preemptions, hits=scheduler.cache_hit_tokens, aborted=len(aborted))
+        seen.update(accepted=scheduler.accepted_tokens, drafted=scheduler.drafted_tokens)
+    assert (seen["drafted"] > seen["accepted"] > 500) == (speculation is not None), seen
     assert all(seen[event] > 20 for event in ("length", "stop", "error", "preempted", "aborted")), seen
     assert (seen["hits"] > 0) == (caching != "none")
 

@@ -20,6 +20,7 @@ INFO = EngineInfo(
     eos_token_ids=(),
     weight_bytes=0,
 )
+NGRAM = {"method": "ngram", "num_speculative_tokens": 4}
 BAD_VALUES = {
     "max_tokens": [-1, 1.5, 16, True],
     "temperature": [-0.1, math.nan, math.inf, 1e39, "1"],
@@ -31,6 +32,12 @@ BAD_VALUES = {
     "logprobs": [-1, 21, True],
     "prompt_logprobs": [-1, 21],
     "stop_token_ids": [(100,), (-1,)],
+    "presence_penalty": [-2.1, 2.1, math.nan],
+    "frequency_penalty": [-2.1, math.inf, None],
+    "repetition_penalty": [0, -1, 1e39, math.nan],
+    "logit_bias": [((-1, 1),), ((100, 1),), ((1, 101),), ((1, math.nan),), ((1, 1), (1, 2)), (("1", 1),)],
+    "min_tokens": [-1, 2, 0.5],
+    "grammar": [{"type": "object"}],
 }
 
 
@@ -62,6 +69,14 @@ def test_a_bad_prompt_is_named(prompt):
         {"num_gpu_blocks_override": 0},
         {"gpu_memory_utilization": 90},
         {"gpu_memory_utilization": math.nan},
+        {"logprobs_mode": "raw_logits"},
+        {"speculative_config": "ngram"},
+        {"speculative_config": {"method": "eagle", "num_speculative_tokens": 4}},
+        {"speculative_config": {"method": "ngram"}},
+        {"speculative_config": NGRAM | {"num_speculative_tokens": 65}},
+        {"speculative_config": NGRAM | {"model": "a/b"}},
+        {"speculative_config": NGRAM | {"prompt_lookup_min": 0}},
+        {"speculative_config": NGRAM | {"prompt_lookup_min": 3, "prompt_lookup_max": 2}},
     ],
 )
 def test_a_bad_option_is_named_by_its_flag(option):
@@ -70,10 +85,21 @@ def test_a_bad_option_is_named_by_its_flag(option):
         EngineConfig(model="a/b", **option)
 
 
-def test_validation_and_scheduling_need_no_torch():
+def test_one_lookup_bound_stands_for_both():
+    given = [{}, {"prompt_lookup_min": 2}, {"prompt_lookup_max": 3}]
+    configs = [EngineConfig(model="a/b", speculative_config=NGRAM | bounds) for bounds in given]
+    assert [config.speculation for config in configs] == [(4, 5, 5), (4, 2, 2), (4, 3, 3)]
+
+
+def test_validation_and_scheduling_need_neither_torch_nor_llguidance():
     modules = ", ".join(
         f"samebits.workers.{name}" for name in ("config", "validation", "scheduling.scheduler")
     )
     subprocess.run(
-        [sys.executable, "-c", f"import sys, {modules}; assert 'torch' not in sys.modules"], check=True
+        [
+            sys.executable,
+            "-c",
+            f"import sys, {modules}; assert not {{'torch', 'llguidance'}} & {{*sys.modules}}",
+        ],
+        check=True,
     )
