@@ -9,7 +9,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from samebits.deploy.bench.workloads import WORKLOADS, throughputs
+from samebits.deploy.bench.workloads import USUAL, WORKLOADS, throughputs
 from samebits.kernels.errors import StartupError
 from samebits.workers.config import EngineConfig
 
@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         type=_workload_names,
         metavar="NAME",
-        help=f"any of {', '.join(WORKLOADS)} (default: all that fit the model)",
+        help=f"any of {', '.join(WORKLOADS)} (default: those of the first four that fit the model)",
     )
     add("--runs", type=count, default=3, metavar="N", help="report the median of this many (default: 3)")
     add("--json", type=Path, metavar="FILE", help="also write each run's figure, the device and the versions")
@@ -63,7 +63,7 @@ def run(config: EngineConfig, args: argparse.Namespace) -> int:
     from samebits.deploy.bench import machine  # these load torch, which `samebits --help` does without
     from samebits.deploy.llm import LLM
 
-    names = list(dict.fromkeys(name for word in args.workloads or [WORKLOADS] for name in word))
+    names = list(dict.fromkeys(name for word in args.workloads or [USUAL] for name in word))
     if args.json and (args.json.is_dir() or not args.json.parent.is_dir()):
         raise StartupError(f"--json {args.json} must name a file in a folder that exists.")
     options = asdict(configure(config, names))
@@ -91,12 +91,13 @@ def run(config: EngineConfig, args: argparse.Namespace) -> int:
         )
         print(_ROW.format("workload", "requests", "tokens in", "tokens out", "tokens/s", "runs"), flush=True)
         for name in names:
-            workload = asdict(WORKLOADS[name])
-            runs = throughputs(llm, WORKLOADS[name], args.runs)
+            workload = WORKLOADS[name]
+            runs = throughputs(llm, workload, args.runs)
             median = statistics.median(runs)
             each = "  ".join(f"{figure:,.1f}" for figure in runs)
-            print(_ROW.format(name, *workload.values(), f"{median:,.1f}", each), flush=True)
-            report["workloads"][name] = workload | {"tokens_per_second": median, "runs": runs}
+            sizes = workload.requests, workload.tokens_in, workload.tokens_out
+            print(_ROW.format(name, *sizes, f"{median:,.1f}", each), flush=True)
+            report["workloads"][name] = asdict(workload) | {"tokens_per_second": median, "runs": runs}
             _save(report, args.json)  # after each row, so that a run that is cut short keeps its figures
     return 0
 

@@ -17,6 +17,7 @@ class Workload:
     requests: int
     tokens_in: int
     tokens_out: int
+    sampled: bool = False
 
     @property
     def length(self) -> int:
@@ -26,19 +27,27 @@ class Workload:
         """New ones each time, so that the prefix cache never hits."""
         return [random.choices(range(vocab_size), k=self.tokens_in) for _ in range(self.requests)]
 
+    def params(self) -> SamplingParams:
+        greedy = SamplingParams(temperature=0, max_tokens=self.tokens_out, ignore_eos=True, detokenize=False)
+        return replace(greedy, temperature=0.6, top_p=0.95, seed=42, logprobs=5) if self.sampled else greedy
+
 
 WORKLOADS = {
     "burst": Workload(256, 4, 64),
     "chat": Workload(128, 512, 256),
     "single": Workload(1, 128, 256),
     "long": Workload(8, 8192, 128),
+    "sampled": Workload(256, 4, 64, sampled=True),
+    "flood": Workload(2560, 4, 64),
+    "book": Workload(1, 32768, 128),
 }
+USUAL = ("burst", "chat", "single", "long")
 
 
 def seconds(llm: "LLM", workload: Workload) -> float:
-    """The wall time of one whole greedy call, prefill included."""
+    """The wall time of one whole call, prefill included."""
     prompts = [{"prompt_token_ids": prompt} for prompt in workload.prompts(llm.info.vocab_size)]
-    params = SamplingParams(temperature=0, max_tokens=workload.tokens_out, ignore_eos=True, detokenize=False)
+    params = workload.params()
     start = time.perf_counter()
     results = llm.generate(prompts, params, use_tqdm=False)
     elapsed = time.perf_counter() - start

@@ -123,7 +123,7 @@ def truncate(
         top = _scale(at(floats(logits), row * stride), size, floats(temperature)[row], scaled)
         if not np.isfinite(top):
             continue
-        left = _narrow(scaled, size, top, np.int64(int32s(top_k)[row]), floats(min_p)[row], keys, weights)
+        left = _narrow(scaled, size, top, int32s(top_k)[row], floats(min_p)[row], keys, weights)
         if share < 1 and left > 0:
             last_key = last_key_of_run(keys, weights, size, _top_p_weight(share, left))
             for i in range(size):
@@ -159,7 +159,7 @@ def draw(
             while values[token] != top:
                 token += 1
         elif shaped:
-            left = _narrow(scaled, size, top, np.int64(int32s(top_k)[row]), floats(min_p)[row], keys, weights)
+            left = _narrow(scaled, size, top, int32s(top_k)[row], floats(min_p)[row], keys, weights)
             limit = _top_p_weight(floats(top_p)[row], left) if floats(top_p)[row] < 1 else left
             token = _pick_within(weights, keys, size, left, limit, bits)
         else:

@@ -1,5 +1,8 @@
 """The kernel set of a GPU."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -12,22 +15,28 @@ from samebits.kernels.cuda.truncation import truncate
 from samebits.kernels.interface import KernelSet, Logprobs, Matrix, Routing, Truncation
 
 
-def _tile(x: Tensor, weight: Matrix, *, gated: bool = False, heads: int = 1, experts: int = 0) -> Tile:
-    product = Product(weight.rows, weight.columns, gated, weight.scales is not None, heads, experts)
-    return product_tile(product, len(x))
+def _product(
+    weight: Matrix, gated: bool = False, heads: int = 1, experts: int = 0, slots: int = 1
+) -> Product:
+    return Product(weight.rows, weight.columns, gated, weight.scales is not None, heads, experts, slots)
 
 
 class CudaKernels(KernelSet[ExpertGroups]):
     invariant = True
 
+    def multiply(self, product: Product, tokens: int, run: Callable[[Tile], Tensor]) -> Tensor:
+        """Every matrix product gets its tile here, so that a tuner can try others."""
+        return run(product_tile(product, tokens))
+
     def linear(self, x: Tensor, weight: Matrix, dtype: torch.dtype = torch.bfloat16) -> Tensor:
-        return dense_product(x, weight, _tile(x, weight), dtype=dtype)
+        return self.multiply(_product(weight), len(x), partial(dense_product, x, weight, dtype=dtype))
 
     def gated_linear(self, x: Tensor, weight: Matrix) -> Tensor:
-        return dense_product(x, weight, _tile(x, weight, gated=True), gated=True)
+        return self.multiply(_product(weight, True), len(x), partial(dense_product, x, weight, gated=True))
 
     def head_linear(self, x: Tensor, weight: Matrix, scale: float = 1.0) -> Tensor:
-        return dense_product(x, weight, _tile(x, weight, heads=x.shape[1]), scale=float(scale))
+        run = partial(dense_product, x, weight, scale=float(scale))
+        return self.multiply(_product(weight, heads=x.shape[1]), len(x), run)
 
     def norm(self, x: Tensor, gain: Tensor, epsilon: float) -> Tensor:
         return norm(x, None, gain, epsilon)[0]
@@ -44,11 +53,14 @@ class CudaKernels(KernelSet[ExpertGroups]):
         return group(expert_ids, experts)
 
     def expert_gated_linear(self, x: Tensor, weight: Matrix, groups: ExpertGroups) -> Tensor:
-        tile = _tile(x, weight, gated=True, experts=groups.experts)
-        return expert_product(x, weight, tile, groups, gated=True)
+        return self._by_expert(x, weight, groups, gated=True)
 
     def expert_linear(self, x: Tensor, weight: Matrix, groups: ExpertGroups) -> Tensor:
-        return expert_product(x, weight, _tile(x, weight, experts=groups.experts), groups, gated=False)
+        return self._by_expert(x, weight, groups, gated=False)
+
+    def _by_expert(self, x: Tensor, weight: Matrix, groups: ExpertGroups, *, gated: bool) -> Tensor:
+        product = _product(weight, gated, experts=groups.experts, slots=groups.ids.shape[1])
+        return self.multiply(product, len(x), partial(expert_product, x, weight, groups=groups, gated=gated))
 
     def combine(self, outputs: Tensor, weights: Tensor, shared: Tensor | None = None) -> Tensor:
         return combine(outputs, weights, shared)

@@ -2,7 +2,8 @@
 
 import json
 import math
-from dataclasses import dataclass, replace
+from bisect import bisect_left
+from dataclasses import astuple, dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -12,7 +13,7 @@ from samebits.kernels.cuda.launch import HOPPER, hardware
 
 TABLE = Path(__file__).with_name("tiles.json")
 # A step uses the tile of the first of these that holds it, or of the last.
-TOKEN_BUCKETS = (4, 16, 32, 64, 128, 256, 512, 1024, 8192)
+TOKEN_BUCKETS = (2, 16, 32, 64, 128, 256, 512, 1024, 8192)
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,12 @@ class Product(NamedTuple):
     fp8: bool = False
     heads: int = 1
     experts: int = 0
-    slots: int = 1  # of each token, when it was measured
+    slots: int = 1  # of each token
+
+    @property
+    def share(self) -> float:
+        """How much of the tokens each matrix gets."""
+        return self.slots / (self.experts or 1)
 
     @property
     def kind(self) -> tuple[bool, ...]:
@@ -56,6 +62,14 @@ def read_table() -> dict[Product, list[Tile]]:
     return {Product(**entry["product"]): [Tile(*tile) for tile in entry["tiles"]] for entry in entries}
 
 
+def write_table(table: dict[Product, list[Tile]]) -> None:
+    lines = []
+    for product, tiles in table.items():
+        fields = {k: v for k, v in product._asdict().items() if v != Product._field_defaults.get(k)}
+        lines.append(json.dumps({"product": fields, "tiles": list(map(astuple, tiles))}))
+    TABLE.write_text("[\n" + ",\n".join(lines) + "\n]\n")
+
+
 def _fit(tile: Tile) -> Tile:
     """Shorten the pipeline on a GPU with less shared memory than the one that was measured."""
     if hardware().capability == HOPPER:
@@ -65,14 +79,16 @@ def _fit(tile: Tile) -> Tile:
 
 
 @cache
-def _tiles(product: Product) -> list[Tile]:
+def _nearest(product: Product) -> tuple[list[Tile], float]:
+    """The tiles of the measured product that is most like this one, and what a token counts for there."""
     table = read_table()
-    return [_fit(tile) for tile in table[min(table, key=product.distance)]]
+    measured = min(table, key=product.distance)
+    return [_fit(tile) for tile in table[measured]], product.share / measured.share
 
 
 def product_tile(product: Product, tokens: int) -> Tile:
-    """The tile of the measured product that is most like this one."""
-    return _tiles(product)[sum(tokens > bucket for bucket in TOKEN_BUCKETS[:-1])]
+    tiles, weight = _nearest(product)
+    return tiles[min(bisect_left(TOKEN_BUCKETS, tokens * weight), len(tiles) - 1)]
 
 
 @dataclass(frozen=True)

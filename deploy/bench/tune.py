@@ -1,0 +1,191 @@
+"""Measures matrix tiles on a GPU and rewrites tiles.json: `python -m samebits.deploy.bench.tune [PRESET...]`.
+
+In a small step each kernel overlaps its neighbours, so a tile is judged by the time of several whole layers.
+"""
+
+import argparse
+import statistics
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+from triton.runtime.errors import OutOfResources
+
+from samebits.deploy.bench.command import PRESETS
+from samebits.kernels.attention.base import Capacity, StepLayout
+from samebits.kernels.attention.selector import select
+from samebits.kernels.cuda.candidates import candidates
+from samebits.kernels.cuda.kernels import CudaKernels
+from samebits.kernels.cuda.tiles import TOKEN_BUCKETS, Product, Tile, product_tile, read_table, write_table
+from samebits.workers.models.load import attention_shape, load_model
+from samebits.workers.models.rope import rotary_table
+from samebits.workers.models.spec import read_spec
+
+# Enough that the weights come from memory, and not from the L2 cache.
+_LAYERS = 4
+_CONTEXT = 256
+_MOST_DECODED = 256
+_PREFETCHES = (0, 4, 8, 16, 32)
+_FINALISTS = 4
+# Each further tile is one more kernel to compile at start-up, so it must gain this much.
+_WORTH_COMPILING = 0.998
+
+Run = Callable[[Tile], Tensor]
+
+
+class Trials(CudaKernels):
+    """Uses the `tiles` that it is given, and keeps the products that it has `seen`."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        self.tiles: dict[Product, Tile] = {}
+        self.seen: dict[Product, list[Run]] | None = None
+
+    def multiply(self, product: Product, tokens: int, run: Run) -> Tensor:
+        if self.seen is not None:
+            self.seen.setdefault(product, []).append(run)
+        return run(self.tiles.get(product) or product_tile(product, tokens))
+
+    def watch(self, step: Callable[[], object]) -> dict[Product, list[Run]]:
+        seen: dict[Product, list[Run]] = {}
+        self.seen = seen
+        step()
+        self.seen = None
+        return seen
+
+
+class Stage:
+    """The first layers of a preset."""
+
+    def __init__(self, preset: str, device: torch.device, length: int = _CONTEXT) -> None:
+        spec = replace(read_spec(PRESETS[preset]), layers=_LAYERS)
+        self.kernels = Trials(device)
+        self.model = load_model(spec, PRESETS[preset], self.kernels, dummy=True)
+        shape = attention_shape(spec)
+        selection = select(shape, "cuda", True, None, None)
+        capacity = Capacity(TOKEN_BUCKETS[-1], _MOST_DECODED, length, selection.block_size)
+        self.attention = selection.build(self.kernels, shape, capacity, rotary_table(spec, length))
+
+    def begin(self, sequences: int, count: int, length: int) -> Callable[[], Tensor]:
+        """The step that computes the last `count` of `length` positions of each sequence."""
+        each = -(-length // self.attention.capacity.block_size)
+        self.attention.allocate(sequences * each)
+        self.attention.cache.normal_()
+        starts, counts = (np.full(sequences, value, np.int32) for value in (length - count, count))
+        blocks = np.arange(sequences * each + 1, dtype=np.int32)
+        self.attention.begin(
+            StepLayout(starts, counts, starts, blocks[::each], blocks[:-1]), sequences * count
+        )
+        ids = torch.randint(self.model.spec.vocab_size, (sequences * count,), device=self.kernels.device)
+        return partial(self.model.forward, ids.int(), self.attention)
+
+
+class Stopwatch:
+    def __init__(self) -> None:
+        self._stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
+        self._pool = torch.cuda.graph_pool_handle()
+        self._graph: torch.cuda.CUDAGraph | None = None  # keeps the pool alive
+
+    def microseconds(self, step: Callable[[], object], replays: int = 4) -> float:
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.stream(self._stream):
+            graph.capture_begin(pool=self._pool)
+            step()
+            graph.capture_end()
+        self._graph = graph
+        events = [torch.Event(device="cuda", enable_timing=True) for _ in range(replays)]
+        for event in events:
+            graph.replay()
+            event.record()
+        torch.cuda.synchronize()
+        return 1000 * statistics.median(map(torch.Event.elapsed_time, events, events[1:]))
+
+
+def usable_tiles(product: Product, tokens: int, run: Run) -> list[Tile]:
+    """The candidates that fit the GPU. Each must give the bits of the tile in use."""
+    expected, usable = run(product_tile(product, tokens)).view(torch.int16), []
+    for tile in candidates(product, tokens):
+        try:
+            bits = run(tile).view(torch.int16)
+        except OutOfResources:
+            continue
+        if not torch.equal(bits, expected):
+            raise AssertionError(f"{tile} changes the bits of {product} at {tokens} tokens.")
+        usable.append(tile)
+    return usable
+
+
+def fastest(
+    tiles: list[Tile], time: Callable[[Tile, int], float], before: Tile | None, *, small: bool
+) -> Tile:
+    """`before` is the choice for the bucket below."""
+    tiles = [replace(tile, prefetch=8 * small) for tile in tiles]
+    finalists = sorted(tiles, key=lambda tile: time(tile, 4))[:_FINALISTS]
+    if small:
+        finalists = [replace(tile, prefetch=size) for tile in finalists for size in _PREFETCHES]
+    times = {tile: time(tile, 8) for tile in finalists}
+
+    def cost(tile: Tile) -> float:
+        known = before is not None and replace(before, prefetch=tile.prefetch) == tile
+        return times[tile] * (_WORTH_COMPILING if known else 1)
+
+    return min(times, key=cost)
+
+
+def tune(stage: Stage, done: set[Product]) -> dict[Product, list[Tile]]:
+    table: dict[Product, list[Tile]] = {}
+    kernels, stopwatch = stage.kernels, Stopwatch()
+    for bucket in TOKEN_BUCKETS:
+        tokens = bucket // 2 if bucket <= 16 else bucket
+        count = 1 if tokens <= _MOST_DECODED else _CONTEXT
+        step = stage.begin(tokens // count, count, _CONTEXT)
+        kernels.tiles.clear()
+        in_step = kernels.watch(step)
+        logits = kernels.watch(partial(stage.model.logits, step()[:_MOST_DECODED]))
+        for product, runs in (in_step | logits).items():
+            if product in done:
+                continue
+            chosen = table.setdefault(product, [])
+            if product in logits and count > 1:  # logits come a few rows at a time
+                chosen.append(chosen[-1])
+                continue
+            whole = product in in_step and count == 1
+            timed = partial(_time, stopwatch, kernels, product, step if whole else None, runs)
+            tiles, before = usable_tiles(product, tokens, runs[0]), chosen[-1] if chosen else None
+            chosen.append(fastest(tiles, timed, before, small=whole and tokens <= 16))
+            print(f"{tokens:5} tokens {timed(chosen[-1], 4):9.1f} us {product} {chosen[-1]}", flush=True)
+    return table
+
+
+def _time(
+    stopwatch: Stopwatch,
+    kernels: Trials,
+    product: Product,
+    step: Callable[[], Tensor] | None,
+    runs: list[Run],
+    tile: Tile,
+    replays: int,
+) -> float:
+    kernels.tiles[product] = tile
+    return stopwatch.microseconds(step or (lambda: [run(tile) for run in runs[:2]]), replays)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Measure matrix tiles and rewrite their table.")
+    parser.add_argument("presets", nargs="*", metavar="PRESET", help=f"default: {', '.join(PRESETS)}")
+    presets = parser.parse_args().presets or PRESETS
+    if unknown := [name for name in presets if name not in PRESETS]:
+        parser.error(f"there is no preset {unknown[0]}. Choose from {', '.join(PRESETS)}.")
+    if not torch.cuda.is_available():
+        parser.error("tuning needs a GPU.")
+    measured: dict[Product, list[Tile]] = {}
+    for preset in presets:
+        measured |= tune(Stage(preset, torch.device("cuda")), set(measured))
+        write_table(read_table() | measured)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,59 @@
+"""The tiles that are worth measuring for a product."""
+
+from samebits.kernels.arithmetic import FP8_BLOCK
+from samebits.kernels.cuda.tiles import Product, Tile
+
+# For each (tokens, rows): its (depth, warps, stages).
+_PLAIN = {
+    (16, 16): [(256, 2, 6), (512, 2, 4), (128, 2, 8)],
+    (16, 32): [(256, 4, 5), (256, 4, 3), (128, 2, 6)],
+    (16, 64): [(128, 4, 5), (128, 4, 3)],
+    (32, 16): [(256, 2, 6)],
+    (32, 32): [(256, 4, 5), (128, 4, 6)],
+    (32, 128): [(128, 4, 3)],
+    (64, 16): [(256, 4, 5)],
+    (64, 32): [(128, 4, 7), (256, 4, 4)],
+    (64, 64): [(128, 4, 6), (64, 4, 6), (128, 4, 3)],
+    (64, 128): [(64, 4, 4), (128, 4, 4)],
+    (64, 256): [(64, 4, 4)],
+    (128, 32): [(128, 8, 5)],
+    (128, 64): [(128, 8, 4), (64, 4, 4)],
+    (128, 128): [(64, 4, 3), (64, 8, 6), (128, 8, 3)],
+    (128, 256): [(64, 8, 4)],
+}
+_SWAPPED = {
+    (16, 64): [(128, 4, 5), (128, 4, 9), (256, 4, 5), (256, 4, 3), (64, 4, 6)],
+    (16, 128): [(128, 4, 3), (64, 4, 4)],
+    (32, 64): [(128, 4, 4)],
+    (32, 128): [(64, 4, 5)],
+    (64, 64): [(128, 4, 6)],
+    (64, 128): [(64, 4, 4)],
+    (128, 64): [(128, 4, 4)],
+    (128, 128): [(64, 8, 4)],
+    (256, 128): [(64, 8, 4)],
+}
+_PERSISTENT = {(128, 128): [(64, 8, 5)], (128, 256): [(64, 8, 3), (64, 8, 4)]}
+
+
+def _tiles(table: dict[tuple[int, int], list[tuple[int, int, int]]], *flags: bool) -> list[Tile]:
+    return [Tile(*size, *pipeline, *flags) for size, pipelines in table.items() for pipeline in pipelines]
+
+
+_ALL = [
+    *(tile for tile in _tiles(_PLAIN) + _tiles(_SWAPPED, True) if tile.tokens <= 64),
+    *_tiles(_PLAIN, False, True),
+    *_tiles(_SWAPPED, True, True),
+    *_tiles(_PERSISTENT, False, True, True),
+]
+
+
+def candidates(product: Product, tokens: int) -> list[Tile]:
+    height = tokens * product.share
+    return [
+        tile
+        for tile in _ALL
+        if min(height / 4, 64) <= tile.tokens <= max(4 * height, 16)
+        # FP8 is widened in registers, where only the left operand of a Hopper tensor core may lie.
+        and (not product.fp8 or (tile.swapped and tile.depth <= FP8_BLOCK))
+        and (not tile.persistent or (product.heads == 1 and not product.experts and tokens >= 256))
+    ]
