@@ -67,8 +67,9 @@ def test_tokens_and_logprobs_follow_the_definition(engines, edit, mode, monkeypa
     run(engine, [Request(0, PROMPT + answer.token_ids, Sampling(max_tokens=0, prompt_logprobs=0))])
     truncation = Truncation(*(torch.tensor([x]) for x in (0.8, np.int32(30), 1.0, 0.0)))
     for index, raw in enumerate(computed[1][len(PROMPT) - 1 :]):
-        processed = kernels.truncate(edited(raw, sampling, answer.token_ids[:index])[None], truncation)
-        token = kernels.draw(processed, torch.from_numpy(noise([3], [0], [len(PROMPT) + index])))
+        logits = edited(raw, sampling, answer.token_ids[:index])[None]
+        token = kernels.draw(logits, torch.from_numpy(noise([3], [0], [len(PROMPT) + index])), truncation)
+        processed = kernels.truncate(logits, truncation)
         report = kernels.logprobs(raw[None] if mode == "raw" else processed, token, 3)
         assert answer.token_ids[index] == token
         assert answer.logprobs[index] == logprob_bits(TokenLogprobs(*(part[0].tolist() for part in report)))
@@ -86,6 +87,13 @@ def test_processed_logprobs_of_removed_tokens_are_minus_infinity(engines):
     [raw], [processed] = (run(engine, [request]) for engine in engines.values())
     assert {tuple(entry[:4]) for entry in processed.logprobs} == {(0, 0, 0xFF800000, 0xFF800000)}
     assert (processed.token_ids, processed.prompt_logprobs) == (raw.token_ids, raw.prompt_logprobs)
+
+
+def test_tokens_do_not_depend_on_the_logprobs_mode(engines):
+    requests = [Request(n, PROMPT, replace(PLAIN, top_k=0, top_p=0.4, seed=n)) for n in range(4)]
+    raw, processed = (run(engine, requests) for engine in engines.values())
+    assert [answer.token_ids for answer in raw] == [answer.token_ids for answer in processed]
+    assert raw != processed
 
 
 def test_batching_chunking_and_preemption_change_nothing(engines):

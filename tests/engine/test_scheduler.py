@@ -89,7 +89,7 @@ class Simulation:
 
     def execute(self, batch):
         ids, blocks, size = list(batch.token_ids), list(batch.blocks), batch.block_size
-        for row, index in zip(batch.awaiting_rows, batch.awaited_indexes, strict=True):
+        for row, index in enumerate(batch.awaited_indexes):
             ids[row] = max(self.flight[1].tokens[index], 0)
         rows, tokens, faulty, after_drafts = [], [], [], []
         drafted = {draft.batch_index: len(draft.tokens) for draft in batch.drafts}

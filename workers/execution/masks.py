@@ -25,16 +25,13 @@ class Masks:
             apply_bits(logits, self.rows, self._allowed(previous))
 
     def _allowed(self, previous: Download | None) -> NDArray[np.uint8]:
-        batch = self._batch
-        # A sequence that awaits its token has one row, and those come in the order of their sequences.
-        awaiting = (row for row, end in enumerate(batch.ends) if end > len(batch.sequences[row].tokens))
-        places = dict(zip(awaiting, batch.awaited_indexes, strict=True))
-        drawn = previous.wait()["tokens"].tolist() if previous and places else []
+        batch, places = self._batch, self._batch.awaited_indexes
+        drawn = previous.wait()["tokens"].tolist() if previous and self.rows[0] < len(places) else []
         steps = []
         for row in self.rows:
             sequence = batch.sequences[row]
             assert sequence.guide is not None
-            newest = drawn[places[row]] if row in places else sequence.tokens[-1]
+            newest = drawn[places[row]] if row < len(places) else sequence.tokens[-1]
             steps.append((sequence.guide, batch.ends[row], newest))
         masks = steps[0][0].grammars.masks(steps)
         for row, mask in zip(self.rows, masks, strict=True):

@@ -81,8 +81,7 @@ class Penalties:
         rows = inputs["run_rows"].repeat_interleave(inputs["run_lengths"], output_size=len(ids))
         counts = inputs["run_counts"]
         if first:
-            own_rows = inputs["drawn_rows"][rows[:first]].long() if "drawn_rows" in inputs else rows[:first]
-            ids[:first] = inputs["token_ids"][own_rows]
+            ids[:first] = inputs["token_ids"][rows[:first]]
             awaited = ids.new_full((len(logits),), -1).index_copy_(0, rows[:first], ids[:first])
             counts = counts + (ids == awaited[rows])
         repetition, frequency, presence = (inputs[name][rows] for name in _AMOUNTS)

@@ -63,16 +63,15 @@ class Runner:
         draws, scores = Draws(batch, processed=self._processed), Scores(batch)
 
         arrays: Arrays = {"token_ids": np.array(batch.token_ids + [0] * (rows - tokens), np.int32)}
-        if batch.awaiting_rows:
-            arrays["awaiting_rows"] = np.array(batch.awaiting_rows, np.int64)
+        if awaiting := len(batch.awaited_indexes):
             arrays["awaited_indexes"] = np.array(batch.awaited_indexes, np.int32)
         if not decoding:
             arrays["drawn_rows"] = _drawn_rows(batch, layout)
         inputs = upload(arrays | draws.inputs | scores.inputs, self.device)
-        if batch.awaiting_rows:
+        if awaiting:
             # A request that drew NO_TOKEN is about to fail. Until the host sees that, it runs on token 0.
-            awaited = self._drawn.index_select(0, inputs["awaited_indexes"]).clamp_min_(0)
-            inputs["token_ids"].index_copy_(0, inputs["awaiting_rows"], awaited)
+            awaited = self._drawn.index_select(0, inputs["awaited_indexes"])
+            torch.clamp_min(awaited, 0, out=inputs["token_ids"][:awaiting])
 
         hidden = self.graphs.forward(inputs["token_ids"], self.attention.begin(layout, rows))
 

@@ -57,13 +57,20 @@ class Draws:
             biases.apply(logits, inputs)
             penalties.apply(logits, inputs)
             masks.apply(logits, previous)
+        bits, truncation = inputs.get("noise"), None
         if "temperature" in inputs:
-            logits = kernels.truncate(logits, Truncation(*(inputs[name] for name in Truncation._fields)))
-        outputs = {"tokens": kernels.draw(logits, inputs.get("noise"))}
-        if reporting:
-            reported = logits if self._processed else raw
-            outputs |= kernels.logprobs(reported, outputs["tokens"], self._count)._asdict()
-        return outputs
+            truncation = Truncation(*(inputs[name] for name in Truncation._fields))
+        if not reporting:
+            return {"tokens": kernels.draw(logits, bits, truncation)}
+        reported = raw
+        if self._processed:
+            reported = kernels.truncate(logits, truncation) if truncation else logits
+        if reported is logits:
+            tokens, logprobs = kernels.draw_and_score(logits, bits, truncation, self._count)
+        else:
+            tokens = kernels.draw(logits, bits, truncation)
+            logprobs = kernels.logprobs(reported, tokens, self._count)
+        return {"tokens": tokens} | logprobs._asdict()
 
     def read(self, outputs: Arrays) -> list[TokenLogprobs | None]:
         if self._count == NO_LOGPROBS:

@@ -19,7 +19,6 @@ from samebits.workers.scheduling.scheduler import most_drafted
 from samebits.workers.scheduling.sequence import Sequence
 
 _GREEDY = Sampling(max_tokens=1)
-_RANDOM = replace(_GREEDY, temperature=1.0)
 _EDITED = replace(_GREEDY, repetition_penalty=2.0, logit_bias=((0, 1.0),))
 _EVERYTHING = replace(_EDITED, temperature=0.5, top_k=2, top_p=0.5, min_p=0.1, logprobs=1, prompt_logprobs=1)
 
@@ -28,10 +27,12 @@ def run_samplers(runner: Runner) -> None:
     """A few tiny steps that take each path through the sampler, and feed its tokens back."""
     capacity = runner.attention.capacity
     runner.launch(_prefill(capacity, min(2, capacity.tokens), _EVERYTHING)).wait()
-    for sampling in (_GREEDY, _RANDOM, _EDITED):
+    # Greedy, noise alone and truncation each compile apart, with logprobs and without.
+    paths = [replace(_GREEDY, temperature=t, logprobs=count) for t in (0, 1, 0.5) for count in (None, 1)]
+    for sampling in (*paths, _EDITED):
         batch = _decode(capacity, 1, sampling)
         batch.sequences[0].tokens.pop()
-        batch.awaiting_rows, batch.awaited_indexes = [0], [0]
+        batch.awaited_indexes = [0]
         runner.launch(batch).wait()
     apply_bits(torch.zeros((1, 8), device=runner.device), [0], np.ones((1, 1), np.uint8))
 

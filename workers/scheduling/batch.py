@@ -1,6 +1,7 @@
 """What the scheduler asks of a step, and what it gets back."""
 
 from array import array
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -31,16 +32,19 @@ class Batch:
     A token is drawn after each sequence's last known row, and then after each row of each draft.
     """
 
-    def __init__(self, block_size: int) -> None:
+    def __init__(self, block_size: int, awaiting: Iterable[Sequence] = ()) -> None:
+        """The first rows go to `awaiting`: sequences whose next token the step before is still drawing."""
         self.block_size = block_size
-        self.sequences: list[Sequence] = []
-        self.starts: list[int] = []
-        self.ends: list[int] = []  # without drafts
-        self.blocks = array("i")  # each sequence's in turn, up to its last row
-        self.token_ids: list[int] = []
-        # The rows whose tokens the step before is still drawing, and their sequences' places in that step.
-        self.awaiting_rows: list[int] = []
-        self.awaited_indexes: list[int] = []
+        self.sequences = sequences = list(awaiting)
+        self.awaited_indexes = [sequence.batch_index for sequence in sequences]  # their places in that step
+        self.starts = [sequence.computed for sequence in sequences]
+        self.ends = [start + 1 for start in self.starts]  # without drafts
+        # Each sequence's in turn, up to its last row.
+        self.blocks = array("i", b"".join([sequence.blocks for sequence in sequences]))
+        self.token_ids = [0] * len(sequences)
+        for index, sequence in enumerate(sequences):
+            sequence.batch_index = index
+            sequence.computed += 1
         self.scoring: list[Scoring] = []
         self.drafts: list[Draft] = []
 
@@ -55,14 +59,6 @@ class Batch:
         ends = self.ends
         return ends + [ends[d.batch_index] + 1 + i for d in self.drafts for i in range(len(d.tokens))]
 
-    def add_awaited(self, sequence: Sequence) -> None:
-        """Add the position of a token that has not reached the host yet."""
-        self.awaiting_rows.append(len(self.token_ids))
-        self.awaited_indexes.append(sequence.batch_index)
-        self.token_ids.append(0)
-        self.blocks += sequence.blocks
-        self._advance(sequence, sequence.computed + 1)
-
     def add_known(self, sequence: Sequence, budget: int) -> None:
         """Add the positions of known tokens, until the batch has `budget` rows."""
         start, row = sequence.computed, len(self.token_ids)
@@ -74,7 +70,10 @@ class Batch:
             sequence.scored = last
         self.token_ids += sequence.tokens[start:end]
         self.blocks += sequence.blocks[: -(-end // self.block_size)]
-        self._advance(sequence, end)
+        sequence.batch_index, sequence.computed = len(self.sequences), end
+        self.sequences.append(sequence)
+        self.starts.append(start)
+        self.ends.append(end)
 
     def add_draft(self, tokens: list[int]) -> None:
         """Go on with the sequence that was added last. It must have the blocks."""
@@ -82,13 +81,6 @@ class Batch:
         self.drafts.append(Draft(len(self.sequences) - 1, len(self.token_ids), tokens))
         self.token_ids += tokens
         self.blocks += self.sequences[-1].blocks[-(-end // size) : -(-(end + len(tokens)) // size)]
-
-    def _advance(self, sequence: Sequence, end: int) -> None:
-        sequence.batch_index = len(self.sequences)
-        self.sequences.append(sequence)
-        self.starts.append(sequence.computed)
-        self.ends.append(end)
-        sequence.computed = end
 
 
 @dataclass(frozen=True)

@@ -83,19 +83,21 @@ class Scheduler:
             self._finish(sequence)
 
     def schedule(self) -> Batch:
-        batch = Batch(self.block_size)
-        preemptions = self.preemptions
+        size, preemptions = self.block_size, self.preemptions
+        awaiting: list[Sequence] = []
+        known: list[Sequence] = []
         for sequence in list(self.running.values()):
-            if sequence.computed == sequence.positions:
+            computed = sequence.computed
+            if computed == sequence.positions:
                 continue  # its last step is in flight
-            if sequence.computed == len(sequence.blocks) * self.block_size and not self._grow(sequence):
+            if computed == len(sequence.blocks) * size and not self._grow(sequence):
                 break
-            if sequence.computed == len(sequence.tokens):
-                batch.add_awaited(sequence)
-            else:
-                batch.add_known(sequence, self.max_tokens)
-                if self.drafting and sequence.draft and sequence.computed == len(sequence.tokens):
-                    self._draft(sequence, batch)
+            (awaiting if computed == len(sequence.tokens) else known).append(sequence)
+        batch = Batch(size, awaiting)
+        for sequence in known:
+            batch.add_known(sequence, self.max_tokens)
+            if self.drafting and sequence.draft and sequence.computed == len(sequence.tokens):
+                self._draft(sequence, batch)
         # A sequence that was just preempted must see its step in flight come back before it runs again.
         if self.preemptions == preemptions:
             self._admit(batch)
@@ -128,7 +130,7 @@ class Scheduler:
                 self.drafting |= bool(sequence.draft)
 
     def _draft(self, sequence: Sequence, batch: Batch) -> None:
-        """Add as much of its guess as takes no row or block that another running sequence may need."""
+        """Add as much of its guess as takes no row from another running sequence, and preempts none."""
         size, end = self.block_size, sequence.computed
         others = len(self.running) - len(batch.sequences)
         count = min(
@@ -136,7 +138,7 @@ class Scheduler:
             sequence.positions - end,
             self.max_tokens - len(batch.token_ids) - others,
             most_drafted(self.max_tokens) - (len(batch.token_ids) - len(batch.sequences)),
-            (len(sequence.blocks) + max(self.pool.free - others, 0)) * size - end,
+            (len(sequence.blocks) + self.pool.free) * size - end,
         )
         if count > 0:
             sequence.blocks.extend(
@@ -215,20 +217,20 @@ class Scheduler:
         sequence.sealed = end // self.block_size
 
     def _extend(self, sequence: Sequence, token: int, logprobs: TokenLogprobs | None) -> Update:
-        sampling = sequence.sampling
-        answered = len(sequence.tokens) - sequence.prompt_length
+        sampling, tokens = sequence.sampling, sequence.tokens
+        position = len(tokens)
         if sampling.max_tokens == 0:
             update = Update(sequence.id, [], None if logprobs is None else [], finish_reason="length")
         elif token < 0:
             return self._fail(sequence)
         else:
-            sequence.tokens.append(token)
+            tokens.append(token)
             update = Update(sequence.id, [token], None if logprobs is None else [logprobs])
             if token in sequence.stop_token_ids:
                 update.finish_reason = "stop"
-            elif answered + 1 == sampling.max_tokens:
+            elif position == sequence.positions:
                 update.finish_reason = "length"
-        if answered == 0:
+        if position == sequence.prompt_length:
             update.cached_tokens = sequence.cached_tokens or 0
             if sampling.prompt_logprobs is not None:
                 update.prompt_logprobs = sequence.prompt_logprobs
