@@ -11,7 +11,9 @@ checkout, site = (Path(argument).resolve() for argument in sys.argv[1:])
 listing = ["git", "ls-files", "cluster", "deploy", "kernels", "workers"]
 sources = subprocess.check_output(listing, cwd=checkout, text=True).splitlines()
 missing = [
-    name for name in sources if name.endswith((".py", ".json")) and not (site / "samebits" / name).exists()
+    name
+    for name in sources
+    if not name.startswith("deploy/Dockerfile") and not (site / "samebits" / name).exists()
 ]
 assert sources and not missing, f"The wheel lacks {missing}."
 

@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from samebits.cluster.text.params import SamplingParams
+    from samebits.cluster.text.params import SamplingParams, StructuredOutputsParams
     from samebits.deploy.llm import LLM
     from samebits.deploy.outputs import CompletionOutput, Logprob, RequestOutput
     from samebits.kernels.errors import RequestError, SamebitsError, StartupError
@@ -19,6 +19,7 @@ _HOMES = {
     "SamebitsError": "kernels.errors",
     "SamplingParams": "cluster.text.params",
     "StartupError": "kernels.errors",
+    "StructuredOutputsParams": "cluster.text.params",
 }
 __all__ = [
     "LLM",
@@ -29,6 +30,7 @@ __all__ = [
     "SamebitsError",
     "SamplingParams",
     "StartupError",
+    "StructuredOutputsParams",
 ]
 
 

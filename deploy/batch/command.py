@@ -5,26 +5,30 @@ import hashlib
 import json
 import logging
 import signal
-from dataclasses import fields
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+from samebits.cluster.front_options import FrontOptions
 from samebits.deploy.batch.job import Job, open_job
 from samebits.deploy.batch.requests import Json
 from samebits.deploy.options import Options
+from samebits.workers.config import EngineConfig
 
 logger = logging.getLogger(__name__)
 
 # The options that can change an answer without changing the fingerprint.
-_SETTINGS = {
+_SETTINGS = (
     "chat_template",
     "chat_template_date",
+    "default_chat_template_kwargs",
     "generation_config",
     "logprobs_mode",
+    "override_generation_config",
     "reasoning_parser",
     "skip_tokenizer_init",
     "tool_call_parser",
-}
+)
 _LONGEST_SETTING = 100
 
 
@@ -45,15 +49,15 @@ def run_batch(options: Options, source: Path, target: Path) -> int:
 
 def settings_of(options: Options) -> Json:
     """Only those that are not at their default, so that a release with a new one still resumes a file."""
-    settings = {
-        field.name: json.loads(json.dumps(value, default=str))
-        for group in (options.engine, options.front)
-        for field in fields(group)
-        if field.name in _SETTINGS and (value := getattr(group, field.name)) != field.default
-    }
+    given = vars(options.engine) | vars(options.front)
+    defaults = vars(EngineConfig(model=options.engine.model)) | vars(FrontOptions())
+    settings = {name: given[name] for name in _SETTINGS if given[name] != defaults[name]}
+    with suppress(KeyError, OSError, ValueError):  # a template's file counts by what it holds
+        settings["chat_template"] = Path(settings["chat_template"]).read_text("utf-8")
     for name, value in settings.items():
-        if len(text := json.dumps(value)) > _LONGEST_SETTING:
-            settings[name] = hashlib.sha256(text.encode()).hexdigest()[:32]
+        text = json.dumps(value, default=str, sort_keys=True)
+        short = len(text) <= _LONGEST_SETTING
+        settings[name] = json.loads(text) if short else hashlib.sha256(text.encode()).hexdigest()[:32]
     if not options.engine.invariant:  # there is no fingerprint to tell models apart
         settings |= {"model": options.engine.model, "load_format": options.engine.load_format}
     return settings

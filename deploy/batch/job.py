@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 import json
 import logging
+import os
 import sqlite3
 import sys
 from collections.abc import Awaitable, Callable, Iterator
@@ -128,7 +129,7 @@ class Job:
 @contextmanager
 def open_job(source: Path, target: Path, settings: Json) -> Iterator[Job]:
     with suppress(OSError):
-        if source.resolve() == target.resolve() or source.samefile(target):
+        if os.path.realpath(source) == os.path.realpath(target) or source.samefile(target):
             raise SamebitsError(f"The input and the output are the same file, {source}. Name another output.")
     try:
         with open_output(target) as output, closing(Ledger()) as ledger:
