@@ -1,6 +1,8 @@
 """What `LLM` returns, in vLLM's shapes."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from samebits.cluster.text.answer import Answer
 from samebits.cluster.text.tokenizer import Tokenizer
@@ -14,12 +16,49 @@ class Logprob:
     decoded_token: str | None
 
 
+Table = dict[int, Logprob]  # of one position: its token, then the best tokens
+
+
+class Tables(Sequence[Any]):
+    """Reads like a list of tables, and makes each when it is read. A position with no entry is None."""
+
+    def __init__(
+        self, token_ids: list[int], entries: Sequence[TokenLogprobs | None], tokenizer: Tokenizer | None
+    ) -> None:
+        self._token_ids, self._entries, self._tokenizer = token_ids, entries, tokenizer
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __getitem__(self, position: int | slice) -> Any:
+        if isinstance(position, slice):
+            return [self[each] for each in range(len(self))[position]]
+        if (entry := self._entries[position]) is None:
+            return None
+        name = self._tokenizer.token_text if self._tokenizer else lambda _: None
+        own = self._token_ids[position % len(self)]
+        table = {own: Logprob(entry.logprob, None, name(own))}
+        for rank, (top_id, logprob) in enumerate(zip(entry.top_ids, entry.top_logprobs, strict=True), 1):
+            table[top_id] = Logprob(logprob, rank, name(top_id))
+        return table
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, list | Tables) and self[:] == other[:]
+
+    def __repr__(self) -> str:
+        return repr(self[:])
+
+    def __reduce__(self) -> tuple[type[list[Any]], tuple[Any]]:
+        """A copy is a plain list, which leaves the tokenizer behind."""
+        return list, (self[:],)
+
+
 @dataclass(slots=True, kw_only=True)
 class CompletionOutput:
     index: int
     text: str
     token_ids: list[int]
-    logprobs: list[dict[int, Logprob]] | None  # for each position: its token, then the best tokens
+    logprobs: Sequence[Table] | None
     cumulative_logprob: float | None
     finish_reason: FinishReason | None
     stop_reason: str | int | None
@@ -31,7 +70,7 @@ class RequestOutput:
     request_id: str
     prompt: str | None
     prompt_token_ids: list[int]
-    prompt_logprobs: list[dict[int, Logprob] | None] | None  # the first token has None
+    prompt_logprobs: Sequence[Table | None] | None  # the first token has None
     outputs: list[CompletionOutput]
     num_cached_tokens: int
     finished: bool = True
@@ -39,9 +78,9 @@ class RequestOutput:
 
 def request_output(choices: list[Answer], tokenizer: Tokenizer | None) -> RequestOutput:
     first = choices[0]
-    scores: list[dict[int, Logprob] | None] | None = None
+    scores = None
     if first.request.sampling.prompt_logprobs is not None:
-        scores = [None, *_tables(first.prompt.token_ids[1:], first.prompt_logprobs, tokenizer)]
+        scores = Tables(first.prompt.token_ids, [None, *first.prompt_logprobs], tokenizer)
     return RequestOutput(
         request_id=str(first.request.id),
         prompt=first.prompt.text,
@@ -59,23 +98,9 @@ def _completion_output(answer: Answer, tokenizer: Tokenizer | None) -> Completio
         index=sampling.choice,
         text=whole.text,
         token_ids=whole.token_ids,
-        logprobs=_tables(whole.token_ids, whole.logprobs, tokenizer) if scored else None,
+        logprobs=Tables(answer.token_ids, whole.logprobs, tokenizer) if scored else None,
         cumulative_logprob=sum(entry.logprob for entry in whole.logprobs) if scored else None,
         finish_reason=answer.finish_reason,
         stop_reason=answer.stop_reason,
         seed=sampling.seed,
     )
-
-
-def _tables(
-    token_ids: list[int], entries: list[TokenLogprobs], tokenizer: Tokenizer | None
-) -> list[dict[int, Logprob]]:
-    name = tokenizer.token_text if tokenizer else lambda _: None
-    tables = []
-    # A request that failed while its prompt was being scored has no entries.
-    for token_id, entry in zip(token_ids, entries, strict=False):
-        table = {token_id: Logprob(entry.logprob, None, name(token_id))}
-        for rank, (top_id, logprob) in enumerate(zip(entry.top_ids, entry.top_logprobs, strict=True), 1):
-            table[top_id] = Logprob(logprob, rank, name(top_id))
-        tables.append(table)
-    return tables

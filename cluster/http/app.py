@@ -1,59 +1,49 @@
 """The routes."""
 
-import asyncio
-import time
+import json
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from typing import Any
 
 from fastapi import APIRouter, FastAPI, Request, Response
-from fastapi.responses import StreamingResponse
-from starlette.types import Receive, Scope, Send
+from msgspec.json import encode
+from prometheus_client import CONTENT_TYPE_LATEST
 
-from samebits.cluster.front_options import FrontOptions
 from samebits.cluster.http.auth import RequireKey
-from samebits.cluster.http.bodies import Body, ChatBody, CompletionBody
-from samebits.cluster.http.choices import ChatChoices, Choices, CompletionChoices, Json
-from samebits.cluster.http.errors import UnknownModelError, handle_errors
-from samebits.cluster.http.replies import Reply
-from samebits.cluster.router import Router
-from samebits.cluster.text.answer import Answer
-from samebits.cluster.text.intake import Intake
-from samebits.cluster.text.params import SamplingParams
-from samebits.cluster.text.tokenizer import Prompt
+from samebits.cluster.http.bodies import ChatBody, CompletionBody, DetokenizeBody, ForModel, TokenizeBody
+from samebits.cluster.http.body_limit import LimitBody
+from samebits.cluster.http.choices import Json
+from samebits.cluster.http.errors import ERROR_SCHEMA, handle_errors
+from samebits.cluster.http.generation import Door, Generation
+from samebits.cluster.http.service import Service
+from samebits.kernels.errors import RequestError
 
-routes = APIRouter()
+__all__ = ["Service", "create_app"]
 
-
-@dataclass(frozen=True, kw_only=True)
-class Service:
-    """All that the routes know. Whoever hosts the app starts the router and stops it."""
-
-    model: str
-    front: FrontOptions
-    intake: Intake
-    router: Router
-    created: int = field(default_factory=lambda: int(time.time()))
-
-    @property
-    def served_name(self) -> str:
-        return self.front.served_model_name or self.model
+routes = APIRouter(responses={"4XX": ERROR_SCHEMA, "5XX": ERROR_SCHEMA})
+_MAY_STREAM: dict[int | str, Any] = {200: {"content": {"text/event-stream": {}}}}
 
 
 def create_app(service: Service) -> FastAPI:
     # The pages that show the schema would load their scripts from the internet.
     app = FastAPI(title="samebits", docs_url=None, redoc_url=None)
     app.state.service = service
+    app.state.door = Door(service.front.max_open_answers)
     app.include_router(routes)
     handle_errors(app)
+    app.add_middleware(LimitBody, limit=service.front.max_body_bytes)
     if api_key := service.front.api_key:
         app.add_middleware(RequireKey, key=api_key)
     return app
 
 
-@routes.get("/health")
-async def health(request: Request) -> Response:
-    _service(request).router.first_ready()
-    return Response()
+@routes.post("/v1/completions", responses=_MAY_STREAM)
+async def completions(body: CompletionBody, request: Request) -> Response:
+    return Generation(_service(request), request.app.state.door, body, len(await request.body()))
+
+
+@routes.post("/v1/chat/completions", responses=_MAY_STREAM)
+async def chat_completions(body: ChatBody, request: Request) -> Response:
+    return Generation(_service(request), request.app.state.door, body, len(await request.body()))
 
 
 @routes.get("/v1/models")
@@ -70,26 +60,65 @@ async def models(request: Request) -> Json:
     return {"object": "list", "data": [card]}
 
 
-@routes.post("/v1/completions")
-async def completions(body: CompletionBody, request: Request) -> Response:
+@routes.post("/tokenize")
+async def tokenize(body: TokenizeBody, request: Request) -> Response:
+    service = _service(request)
+    intake = service.intake
+
+    def work() -> Json:
+        if body.prompt is not None and body.messages is None:
+            tokens = intake.prompt(body.prompt, body.add_special_tokens is not False).token_ids
+        elif body.prompt is None and body.messages is not None:
+            tokens = body.chat_prompt(intake, body.messages).token_ids
+        else:
+            raise RequestError("Send either `prompt` or `messages`.", "prompt")
+        entry = intake.need_tokenizer("prompt").vocabulary_entry
+        return {
+            "count": len(tokens),
+            "max_model_len": service.router.info.max_model_len,
+            "tokens": tokens,
+            "token_strs": list(map(entry, tokens)) if body.return_token_strs else None,
+        }
+
+    return await _aside(request, body, work)
+
+
+@routes.post("/detokenize")
+async def detokenize(body: DetokenizeBody, request: Request) -> Response:
+    service = _service(request)
+
+    def work() -> Json:
+        size = service.router.info.vocab_size
+        if not all(0 <= token_id < size for token_id in body.tokens):
+            raise RequestError(f"This model's token ids are whole numbers from 0 to {size - 1}.", "tokens")
+        return {"prompt": service.intake.need_tokenizer("tokens").decode(body.tokens)}
+
+    return await _aside(request, body, work)
+
+
+@routes.get("/tokenizer_info")
+async def tokenizer_info(request: Request) -> Response:
     intake = _service(request).intake
-
-    def prompts() -> list[Prompt]:
-        return [intake.prompt(given, body.add_special_tokens) for given in body.prompts()]
-
-    choices = CompletionChoices(body, intake.tokenizer)
-    return await _respond(request, body, prompts, body.sampling_params(), choices)
+    tokenizer = intake.need_tokenizer(None)
+    info = {"tokenizer_class": "PreTrainedTokenizerFast"} | tokenizer.config | tokenizer.named_tokens
+    info["chat_template"] = intake.template and intake.template.source
+    return Response(json.dumps(info), media_type="application/json")
 
 
-@routes.post("/v1/chat/completions")
-async def chat_completions(body: ChatBody, request: Request) -> Response:
-    intake = _service(request).intake
+@routes.get("/health", response_class=Response)
+async def health(request: Request) -> Response:
+    _service(request).router.check_health()
+    return Response()
 
-    def prompts() -> list[Prompt]:
-        return [intake.chat_prompt(body.messages, body.add_generation_prompt, body.chat_template_kwargs)]
 
-    choices = ChatChoices(body, intake.tokenizer)
-    return await _respond(request, body, prompts, body.sampling_params(), choices)
+@routes.get("/cluster")
+async def cluster(request: Request) -> Json:
+    return _service(request).router.describe()
+
+
+@routes.get("/metrics", response_class=Response)
+async def metrics(request: Request) -> Response:
+    return Response(_service(request).metrics.exposition(), media_type=CONTENT_TYPE_LATEST)
 
 
 def _service(request: Request) -> Service:
@@ -97,54 +126,9 @@ def _service(request: Request) -> Service:
     return service
 
 
-async def _respond(
-    request: Request,
-    body: Body,
-    prompts: Callable[[], list[Prompt]],
-    params: SamplingParams,
-    choices: Choices,
-) -> Response:
+async def _aside(request: Request, body: ForModel, work: Callable[[], Json]) -> Response:
     service = _service(request)
-    router = service.router
-    if body.model and body.model != service.served_name:
-        message = f"The model {body.model!r} is not served here. Ask for {service.served_name!r}."
-        raise UnknownModelError(message, "model")
-
-    def open_answers() -> list[Answer]:
-        tokenized = prompts()
-        opened = service.intake.open(tokenized, [params] * len(tokenized), router.info)
-        return [answer for of_one_prompt in opened for answer in of_one_prompt]
-
-    # A long prompt must not hold up the streams of others while it is tokenized.
-    ticket = router.submit(await asyncio.to_thread(open_answers), body.invariant)
-    reply = Reply(ticket, choices, service.served_name, router.info.fingerprint)
-    headers = {"x-samebits-rank": str(ticket.rank)}
-    if body.stream:
-        include_usage = bool(body.stream_options and body.stream_options.include_usage)
-        stream = _EventStream(reply.events(include_usage), headers=headers | {"cache-control": "no-cache"})
-        stream.when_over = lambda: router.release(ticket)
-        return stream
-    departure = asyncio.create_task(_disconnected(request))
-    departure.add_done_callback(lambda _: router.release(ticket))
-    try:
-        return Response(await reply.whole(), headers=headers, media_type="application/json")
-    finally:
-        departure.cancel()
-
-
-async def _disconnected(request: Request) -> None:
-    while (await request.receive())["type"] != "http.disconnect":
-        pass
-
-
-class _EventStream(StreamingResponse):
-    """A generator's own `finally` would not run for a client that left before the first event."""
-
-    media_type = "text/event-stream"
-    when_over: Callable[[], None]
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        try:
-            await super().__call__(scope, receive, send)
-        finally:
-            self.when_over()
+    service.check(body)
+    with request.app.state.door.admit(1):
+        encoded = await service.aside(lambda: encode(work()), len(await request.body()))
+    return Response(encoded, media_type="application/json")

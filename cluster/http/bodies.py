@@ -1,11 +1,14 @@
 """The bodies of requests."""
 
 from dataclasses import fields
-from typing import Any
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
-from samebits.cluster.text.params import SamplingParams, require_neutral
+from samebits.cluster.text.intake import Intake
+from samebits.cluster.text.limits import MAX_ANSWERS, MAX_CHOICES, MAX_PROMPTS, at_most
+from samebits.cluster.text.params import SamplingParams, StructuredOutputsParams
+from samebits.cluster.text.tokenizer import Prompt
 from samebits.kernels.errors import RequestError
 
 # Labels and hints, which cannot change an answer.
@@ -14,50 +17,119 @@ _IGNORED = {
     "parallel_tool_calls",
     "priority",
     "prompt_cache_key",
+    "prompt_cache_retention",
     "request_id",
     "safety_identifier",
     "service_tier",
+    "spaces_between_special_tokens",
     "store",
     "user",
 }
 # What is not implemented, with the values that ask for nothing. Any other unknown field must be null.
 _NEUTRAL: dict[str, tuple[object, ...]] = {
-    "add_special_tokens": (False,),
     "bad_words": ([],),
     "best_of": (1,),
-    "continue_final_message": (False,),
     "echo": (False,),
     "function_call": ("none", "auto"),
     "functions": ([],),
     "length_penalty": (1,),
     "modalities": (["text"],),
-    "response_format": ({"type": "text"},),
     "return_receipt": (False,),
     "suffix": ("",),
     "tool_choice": ("none", "auto"),
     "tools": ([],),
     "use_beam_search": (False,),
 }
-_SAMPLING_FIELDS = {field.name for field in fields(SamplingParams)}
+
+_Item = TypeVar("_Item")
+List = Annotated[list[_Item], Field(fail_fast=True)]  # a million bad items must not make a million errors
 
 
-class StreamOptions(BaseModel):
+class _Strict(BaseModel):
     model_config = ConfigDict(strict=True)
 
+
+class StreamOptions(_Strict):
     include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
 
 
-class Body(BaseModel):
-    """What completions and chat share. Null means the default."""
+class NamedSchema(_Strict):
+    json_schema: dict[str, Any] | None = Field(None, alias="schema")
 
-    model_config = ConfigDict(strict=True, extra="allow")
+
+class ResponseFormat(_Strict):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+    def wish(self) -> StructuredOutputsParams | None:
+        if self.type != "json_schema":
+            return None if self.type == "text" else StructuredOutputsParams(json_object=True)
+        if self.json_schema is None or self.json_schema.json_schema is None:
+            raise RequestError("`response_format.json_schema.schema` is required.", "response_format")
+        return StructuredOutputsParams(json=self.json_schema.json_schema)
+
+
+class StructuredOutputs(_Strict, extra="forbid"):
+    json_schema: dict[str, Any] | str | None = Field(None, alias="json")
+    json_object: bool | None = None
+    regex: str | None = None
+    choice: List[str] | None = None
+    grammar: str | None = None
+
+    def wish(self) -> StructuredOutputsParams:
+        others = {name: value for name, value in vars(self).items() if name != "json_schema"}
+        return StructuredOutputsParams(json=self.json_schema, **others)
+
+
+class ForModel(_Strict, extra="allow"):
+    """Null means the default."""
 
     model: str | None = None
+
+    def refuse_unknown_fields(self) -> None:
+        """Ignoring one would give an answer to another request than the one that was asked."""
+        for name, value in (self.model_extra or {}).items():
+            if not (value is None or name in _IGNORED or value in _NEUTRAL.get(name, ())):
+                message = f"`{name}` is not implemented, and would change the answer. Leave it out."
+                raise RequestError(message, name)
+
+
+class Conversation(_Strict):
+    """What makes a chat prompt, beside the messages."""
+
+    tools: List[dict[str, Any]] | None = None
+    documents: List[dict[str, Any]] | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    add_special_tokens: bool | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+
+    def chat_prompt(self, intake: Intake, messages: list[dict[str, Any]], **more: Any) -> Prompt:
+        goes_on = bool(self.continue_final_message)
+        return intake.chat_prompt(
+            messages,
+            not goes_on if self.add_generation_prompt is None else self.add_generation_prompt,
+            (self.chat_template_kwargs or {}) | ({"documents": self.documents} if self.documents else {}),
+            tools=self.tools,
+            continue_final_message=goes_on,
+            add_special_tokens=bool(self.add_special_tokens),
+            **more,
+        )
+
+
+class Body(ForModel):
+    """What completions and chat share."""
+
+    prompt_field: ClassVar[str]
+
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     invariant: bool | None = None
     return_token_ids: bool | None = None
     return_tokens_as_token_ids: bool | None = None
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
 
     n: int | None = None
     temperature: float | None = None
@@ -65,8 +137,8 @@ class Body(BaseModel):
     top_k: int | None = None
     min_p: float | None = None
     seed: int | None = None
-    stop: str | list[str] | None = None
-    stop_token_ids: list[int] | None = None
+    stop: str | List[str] | None = None
+    stop_token_ids: List[int] | None = None
     ignore_eos: bool | None = None
     skip_special_tokens: bool | None = None
     include_stop_str_in_output: bool | None = None
@@ -74,46 +146,106 @@ class Body(BaseModel):
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
     min_tokens: int | None = None
-    logit_bias: dict[str, float] | None = None
+    logit_bias: dict[str, Any] | None = None
+    prompt_logprobs: int | None = None
+    truncate_prompt_tokens: int | None = None
+    cache_salt: str | None = None
 
-    def _params(self, **particular: Any) -> SamplingParams:
-        for name, value in (self.model_extra or {}).items():
-            if name not in _IGNORED:
-                require_neutral(name, value, *_NEUTRAL.get(name, ()))
-        shared = {name: getattr(self, name) for name in _SAMPLING_FIELDS & Body.model_fields.keys()}
-        given = {name: value for name, value in shared.items() if value is not None}
-        return SamplingParams(**given, **particular)
+    def answer_count(self) -> int:
+        """Known before anything is tokenized. A bad `n` is refused later."""
+        return self.n if self.n and 0 < self.n <= MAX_CHOICES else 1
+
+    def may_need_grammar(self) -> bool:
+        return bool(self.response_format or self.structured_outputs)
+
+    def prompts(self, intake: Intake, context: int | None) -> list[Prompt]:
+        raise NotImplementedError
+
+    def sampling_params(self, intake: Intake) -> SamplingParams:
+        raise NotImplementedError
+
+    def _params(self, intake: Intake, **particular: Any) -> SamplingParams:
+        wish = self.response_format.wish() if self.response_format else None
+        if self.structured_outputs:
+            if wish:
+                message = "Give `response_format` or `structured_outputs`, and not both."
+                raise RequestError(message, "response_format")
+            wish = self.structured_outputs.wish()
+        given = {name: value for name in _SAMPLING_FIELDS if (value := getattr(self, name)) is not None}
+        return intake.default_params(**given | particular | {"structured_outputs": wish})
+
+
+_SAMPLING_FIELDS = {field.name for field in fields(SamplingParams)} & Body.model_fields.keys()
 
 
 class CompletionBody(Body):
-    prompt: str | list[int] | list[str] | list[list[int]]
+    prompt_field = "prompt"
+
+    prompt: str | List[int] | List[str] | List[List[int]]
     max_tokens: int | None = 16  # null fills the context
     logprobs: int | None = None
     echo: bool | None = None
-    add_special_tokens: bool = True
+    add_special_tokens: bool | None = None
 
-    def prompts(self) -> list[str | list[int]]:
+    def answer_count(self) -> int:
+        prompts = len(self._listed())
+        at_most(MAX_PROMPTS, prompts, "prompts", "prompt")
+        at_most(MAX_ANSWERS, prompts * super().answer_count(), "answers over all the prompts", "n")
+        return prompts * super().answer_count()
+
+    def prompts(self, intake: Intake, context: int | None) -> list[Prompt]:
+        special, offsets = self.add_special_tokens is not False, bool(self.echo)
+        return [intake.prompt(given, special, offsets=offsets, context=context) for given in self._listed()]
+
+    def sampling_params(self, intake: Intake) -> SamplingParams:
+        scored = self.prompt_logprobs
+        if self.echo and self.logprobs is not None:
+            scored = self.logprobs if scored is None else scored
+        return self._params(
+            intake, max_tokens=self.max_tokens, logprobs=self.logprobs, prompt_logprobs=scored
+        )
+
+    def _listed(self) -> list[str | list[int]]:
         given: Any = self.prompt
         return [given] if isinstance(given, str) or not given or isinstance(given[0], int) else given
 
-    def sampling_params(self) -> SamplingParams:
-        scored = self.logprobs if self.echo else None
-        return self._params(max_tokens=self.max_tokens, logprobs=self.logprobs, prompt_logprobs=scored)
 
+class ChatBody(Conversation, Body):
+    prompt_field = "messages"
 
-class ChatBody(Body):
-    messages: list[dict[str, Any]]
+    messages: List[dict[str, Any]]
     max_tokens: int | None = None
     max_completion_tokens: int | None = None
     logprobs: bool | None = None
     top_logprobs: int | None = None
-    add_generation_prompt: bool = True
-    chat_template_kwargs: dict[str, Any] | None = None
+    tool_choice: Literal["none", "auto", "required"] | dict[str, Any] | None = None
+    parallel_tool_calls: bool | None = None
+    include_reasoning: bool | None = None
 
-    def sampling_params(self) -> SamplingParams:
+    def may_need_grammar(self) -> bool:
+        return bool(self.tools) or super().may_need_grammar()
+
+    def prompts(self, intake: Intake, context: int | None) -> list[Prompt]:
+        choice = "auto" if self.tool_choice is None else self.tool_choice
+        parallel = self.parallel_tool_calls is not False
+        more = {"tool_choice": choice, "parallel_tool_calls": parallel, "context": context}
+        return [self.chat_prompt(intake, self.messages, **more)]
+
+    def sampling_params(self, intake: Intake) -> SamplingParams:
         if self.top_logprobs and not self.logprobs:
             raise RequestError("`top_logprobs` needs `logprobs` to be true.", "top_logprobs")
         return self._params(
+            intake,
             max_tokens=self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens,
             logprobs=(self.top_logprobs or 0) if self.logprobs else None,
         )
+
+
+class TokenizeBody(Conversation, ForModel):
+    prompt: str | None = None
+    messages: List[dict[str, Any]] | None = None
+    return_token_strs: bool | None = None
+
+
+class DetokenizeBody(ForModel):
+    tokens: List[int]

@@ -1,9 +1,11 @@
 """A piece of an answer, as one entry of `choices`."""
 
+import hashlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
+from samebits.cluster.assistant.readers import CallPiece, CallReader, ReasoningReader
 from samebits.cluster.http.bodies import Body, ChatBody, CompletionBody
 from samebits.cluster.text.answer import Answer, Piece
 from samebits.cluster.text.detokenizer import Detokenizer
@@ -29,6 +31,7 @@ class Choices(Protocol):
 class _SharedFields:
     def __init__(self, body: Body, tokenizer: Tokenizer | None) -> None:
         self._tokenizer = tokenizer
+        self._prompt_scored = body.prompt_logprobs is not None
         self._with_ids = body.return_token_ids
         self._name = (
             numbered if tokenizer is None or body.return_tokens_as_token_ids else tokenizer.token_text
@@ -47,6 +50,23 @@ class _SharedFields:
                 fields["prompt_token_ids"] = answer.prompt.token_ids
         return fields
 
+    def _prompt_logprobs(self, answer: Answer) -> list[dict[int, Json] | None]:
+        """vLLM's form: for each token but the first, itself and the best tokens, by their ids."""
+        tables: list[dict[int, Json] | None] = [None]
+        for own, entry in zip(answer.prompt.token_ids[1:], answer.prompt_logprobs, strict=True):
+            ranked = [(None, (own, entry.logprob)), *enumerate(_top(entry), 1)]
+            tables.append(
+                {
+                    token_id: {
+                        "logprob": _finite(logprob),
+                        "rank": rank,
+                        "decoded_token": self._name(token_id),
+                    }
+                    for rank, (token_id, logprob) in ranked
+                }
+            )
+        return tables
+
 
 class CompletionChoices(_SharedFields):
     id_prefix = "cmpl"
@@ -64,27 +84,37 @@ class CompletionChoices(_SharedFields):
     def choice(self, index: int, answer: Answer) -> Json:
         piece = answer.take()
         choice = self._fields(index, answer, piece)
-        text, token_ids = piece.text, piece.token_ids
-        entries: list[TokenLogprobs | None] = [*piece.logprobs]
-        prompt_offsets: list[int] = []
-        if self._echo and piece.first:
-            prompt_text, prompt_offsets = self._spelled(answer.prompt)
-            self._echoed_length[index] = len(prompt_text)
-            text, token_ids = prompt_text + text, answer.prompt.token_ids + token_ids
-            entries = [None, *answer.prompt_logprobs, *entries]
-        choice["text"] = text
+        choice["text"] = piece.text
+        if piece.first and self._prompt_scored:
+            choice["prompt_logprobs"] = self._prompt_logprobs(answer)
         if self._scored:
-            shift = self._echoed_length.get(index, 0)
-            choice["logprobs"] = {
-                "tokens": [self._name(token_id) for token_id in token_ids],
-                "token_logprobs": [entry and _finite(entry.logprob) for entry in entries],
-                "top_logprobs": [
-                    entry and self._best(token_id, entry)
-                    for token_id, entry in zip(token_ids, entries, strict=True)
-                ],
-                "text_offset": prompt_offsets + [shift + offset for offset in piece.offsets],
-            }
+            choice["logprobs"] = self._logprobs(piece.token_ids, piece.logprobs, piece.offsets)
+        if self._echo:
+            self._add_echo(choice, answer, piece.first)
         return choice
+
+    def _add_echo(self, choice: Json, answer: Answer, first: bool) -> None:
+        text, offsets = self._spelled(answer.prompt) if first else ("", [])
+        choice["text"] = text + choice["text"]
+        shift = self._echoed_length.setdefault(choice["index"], len(text))
+        if logprobs := choice["logprobs"]:
+            logprobs["text_offset"] = [shift + offset for offset in logprobs["text_offset"]]
+            if first:
+                echoed = self._logprobs(answer.prompt.token_ids, [None, *answer.prompt_logprobs], offsets)
+                choice["logprobs"] = {name: echoed[name] + logprobs[name] for name in logprobs}
+
+    def _logprobs(
+        self, token_ids: list[int], entries: Sequence[TokenLogprobs | None], offsets: list[int]
+    ) -> Json:
+        return {
+            "tokens": list(map(self._name, token_ids)),
+            "token_logprobs": [entry and _finite(entry.logprob) for entry in entries],
+            "top_logprobs": [
+                entry and self._best(token_id, entry)
+                for token_id, entry in zip(token_ids, entries, strict=True)
+            ],
+            "text_offset": offsets,
+        }
 
     def _best(self, token_id: int, entry: TokenLogprobs) -> dict[str, float]:
         """The best tokens, and the position's own. Of two that are spelled alike, the better one counts."""
@@ -98,7 +128,7 @@ class CompletionChoices(_SharedFields):
             return prompt.text, prompt.offsets
         if self._tokenizer is None:
             return "", [0] * len(prompt.token_ids)
-        detokenizer = Detokenizer(self._tokenizer, skip_special_tokens=False)
+        detokenizer = Detokenizer(self._tokenizer)
         return "".join(map(detokenizer.add, prompt.token_ids)) + detokenizer.flush(), detokenizer.offsets
 
 
@@ -110,14 +140,25 @@ class ChatChoices(_SharedFields):
         self.object_name = "chat.completion.chunk" if body.stream else "chat.completion"
         self._message_key = "delta" if body.stream else "message"
         self._scored = body.logprobs
+        self._show_reasoning = body.include_reasoning is not False
+        self._splitters: dict[int, _Splitter] = {}
 
     def header(self, answers: list[Answer]) -> Json:
-        return {"prompt_token_ids": answers[0].prompt.token_ids} if self._with_ids else {}
+        header: Json = {"prompt_token_ids": answers[0].prompt.token_ids} if self._with_ids else {}
+        if self._prompt_scored:
+            header["prompt_logprobs"] = self._prompt_logprobs(answers[0])
+        return header
 
     def choice(self, index: int, answer: Answer) -> Json:
         piece = answer.take()
         choice = self._fields(index, answer, piece)
-        choice[self._message_key] = ({"role": "assistant"} if piece.first else {}) | {"content": piece.text}
+        message = choice[self._message_key] = {"content": piece.text}
+        if piece.first:
+            message["role"] = "assistant"
+            if answer.prompt.turn.markers:
+                self._splitters[index] = _Splitter(answer, self._message_key == "delta", self._show_reasoning)
+        if splitter := self._splitters.get(index):
+            splitter.split(choice, message)
         if self._scored:
             content = [
                 self._token(token_id, entry.logprob)
@@ -130,6 +171,48 @@ class ChatChoices(_SharedFields):
     def _token(self, token_id: int, logprob: float) -> Json:
         raw = list(self._tokenizer.token_bytes(token_id)) if self._tokenizer else None
         return {"token": self._name(token_id), "logprob": _finite(logprob), "bytes": raw}
+
+
+class _Splitter:
+    """Moves reasoning and tool calls out of one answer's content."""
+
+    def __init__(self, answer: Answer, streamed: bool, show_reasoning: bool) -> None:
+        self._answer, self._streamed, self._show_reasoning = answer, streamed, show_reasoning
+        thinking, tools = answer.prompt.turn.thinking, answer.prompt.turn.tools
+        self._thoughts = None if thinking == "never" else ReasoningReader(thinking == "begun")
+        self._calls = tools and CallReader(tools.form, tools.parallel)
+        self._finish_with_calls = "stop" if tools and tools.named else "tool_calls"
+
+    def split(self, choice: Json, message: Json) -> None:
+        text, last = message["content"], choice["finish_reason"] is not None
+        if self._thoughts:
+            reasoning, text = self._thoughts.add(text, last)
+            if self._show_reasoning and (reasoning or not self._streamed):
+                # vLLM's name, and the one that it had before, which DeepSeek's API has too.
+                message["reasoning"] = message["reasoning_content"] = reasoning or None
+        if self._calls:
+            text, pieces = self._calls.add(text, last)
+            if pieces:
+                message["tool_calls"] = list(map(self._call, pieces))
+            if self._calls.calls and choice["finish_reason"] == "stop":
+                choice["finish_reason"] = self._finish_with_calls
+        only_calls = "tool_calls" in message and not text
+        message["content"] = None if only_calls else text
+
+    def _call(self, piece: CallPiece) -> Json:
+        call: Json = {"function": {"arguments": piece.arguments}}
+        if self._streamed:
+            call["index"] = piece.index
+        if piece.name is not None:
+            call["function"]["name"] = piece.name
+            call |= {"id": self._call_id(piece.index), "type": "function"}
+        return call
+
+    def _call_id(self, index: int) -> str:
+        """Not random, because a template may write it into the next prompt."""
+        request = self._answer.request
+        origin = request.sampling.seed, request.sampling.choice, index, hash(tuple(request.prompt))
+        return "call_" + hashlib.sha256(repr(origin).encode()).hexdigest()[:24]
 
 
 def _top(entry: TokenLogprobs) -> Iterator[tuple[int, float]]:

@@ -1,10 +1,12 @@
 """Every failure, in OpenAI's shape."""
 
 import json
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
+from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
 from samebits.cluster.ticket import UnavailableError
@@ -15,11 +17,38 @@ class UnknownModelError(RequestError):
     """The request names a model that is not the one served."""
 
 
-def error_response(status: int, message: str, param: str | None = None, code: str | None = None) -> Response:
-    kind = "invalid_request_error" if status < 500 else "server_error"
+class BusyError(SamebitsError):
+    """Too many answers are open. The request itself is sound."""
+
+
+class Fault(BaseModel):
+    message: str
+    type: str
+    param: str | None
+    code: str | None
+
+
+class ErrorBody(BaseModel):
+    error: Fault
+
+
+ERROR_SCHEMA = {"model": ErrorBody}  # for the OpenAPI schema
+_RETRY_SOON = {"retry-after": "1"}
+
+
+def error_response(
+    status: int,
+    message: str,
+    param: str | None = None,
+    code: str | None = None,
+    headers: Mapping[str, str] | None = None,
+) -> Response:
+    kind = (
+        "rate_limit_error" if status == 429 else "invalid_request_error" if status < 500 else "server_error"
+    )
     body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
     # As ASCII, because a message may quote text that is not valid Unicode.
-    return Response(json.dumps(body), status, media_type="application/json")
+    return Response(json.dumps(body), status, headers, "application/json")
 
 
 def explain(error: Exception) -> Response:
@@ -29,11 +58,14 @@ def explain(error: Exception) -> Response:
         case RequestError():
             return error_response(400, str(error), error.param)
         case RequestValidationError():
-            return explain(_malformed(list(error.errors())))
+            faults = [fault | {"loc": fault["loc"][1:]} for fault in error.errors()]  # each starts at "body"
+            return explain(malformed(faults))
         case HTTPException():
-            return error_response(error.status_code, error.detail)
+            return error_response(error.status_code, error.detail, headers=error.headers)
+        case BusyError():
+            return error_response(429, str(error), code="rate_limit_exceeded", headers=_RETRY_SOON)
         case UnavailableError():
-            return error_response(503, str(error))
+            return error_response(503, str(error), headers=_RETRY_SOON)
         case SamebitsError():
             return error_response(500, str(error))
     return error_response(500, "The server met an error of its own. Its log has the cause.")
@@ -47,15 +79,18 @@ def handle_errors(app: FastAPI) -> None:
         app.add_exception_handler(kind, handler)
 
 
-def _malformed(faults: list[dict[str, Any]]) -> RequestError:
+def malformed(faults: Sequence[Mapping[str, Any]]) -> RequestError:
+    """From pydantic's list of what is wrong with a body."""
     first = faults[0]
     if first["type"] == "json_invalid":
         return RequestError(f"The body is not valid JSON: {first['ctx']['error']}.")
-    if len(first["loc"]) < 2:
+    if not first["loc"]:
         return RequestError("The body must be a JSON object, sent with Content-Type: application/json.")
-    param = str(first["loc"][1])
+    param, path = str(first["loc"][0]), ".".join(map(str, first["loc"]))
     if first["type"] == "missing":
-        return RequestError(f"`{param}` is required.", param)
+        return RequestError(f"`{path}` is required.", param)
+    if first["type"] == "extra_forbidden":
+        return RequestError(f"`{path}` is not implemented. Leave it out.", param)
     # A field that has several forms has a fault for each.
-    wishes = dict.fromkeys(fault["msg"].lower() for fault in faults if fault["loc"][1:2] == (param,))
+    wishes = dict.fromkeys(fault["msg"].lower() for fault in faults if fault["loc"][:1] == (param,))
     return RequestError(f"`{param}` is malformed: {', or '.join(wishes)}.", param)

@@ -1,20 +1,24 @@
 """A ticket's answers, as one JSON body or as a stream of events."""
 
+import asyncio
 import time
 import uuid
-from collections.abc import AsyncIterator
+from collections.abc import Awaitable, Callable
 
 from msgspec.json import encode
 
+from samebits.cluster.http.bodies import StreamOptions
 from samebits.cluster.http.choices import Choices, Json
 from samebits.cluster.http.errors import explain
 from samebits.cluster.ticket import Ticket
 from samebits.kernels.errors import SamebitsError
 
+_QUICK_LOGPROBS = 500  # positions; more are written in a thread
+
 
 class Reply:
     def __init__(self, ticket: Ticket, choices: Choices, model: str, fingerprint: str | None) -> None:
-        self._ticket = ticket
+        self.ticket = ticket
         self._choices = choices
         self._envelope: Json = {
             "id": f"{choices.id_prefix}-{uuid.uuid4().hex}",
@@ -25,39 +29,51 @@ class Reply:
         }
 
     async def whole(self) -> bytes:
-        await self._ticket.finished()
-        answers = self._ticket.answers
+        await self.ticket.finished()
+        scored = sum(len(each.logprobs) + len(each.prompt_logprobs) for each in self.ticket.answers)
+        return self._whole() if scored <= _QUICK_LOGPROBS else await asyncio.to_thread(self._whole)
+
+    async def stream(self, write: Callable[[bytes], Awaitable[None]], options: StreamOptions) -> bytes:
+        """While `write` waits, the answers grow, and the next event holds all that they gained.
+
+        Returns the closing events, which can go out with the end of the response.
+        """
+        answers, choice_of = self.ticket.answers, self._choices.choice
+        running_usage = options.include_usage and options.continuous_usage_stats
+        start = b"data: " + encode(self._envelope)[:-1] + b',"choices":['
+        first = True
+        try:
+            async for changed in self.ticket.changes():
+                end = b'],"usage":%b}\n\n' % encode(self._usage()) if running_usage else b"]}\n\n"
+                events = [start + encode(choice_of(index, answers[index])) + end for index in changed]
+                if first and events:
+                    first = False
+                    if header := self._choices.header([answers[index] for index in changed]):
+                        events[0] = b"%b,%b\n\n" % (events[0][:-3], encode(header)[1:])
+                await write(b"".join(events))
+        except SamebitsError as error:  # the status has been sent already
+            return _event(bytes(explain(error).body)) + _event(b"[DONE]")
+        usage = encode(self._envelope | {"choices": [], "usage": self._usage()})
+        return (_event(usage) if options.include_usage else b"") + _event(b"[DONE]")
+
+    def _whole(self) -> bytes:
+        answers = self.ticket.answers
         choices = [self._choices.choice(index, answer) for index, answer in enumerate(answers)]
         header = self._choices.header(answers)
         return encode(self._envelope | header | {"choices": choices, "usage": self._usage()})
 
-    async def events(self, include_usage: bool) -> AsyncIterator[bytes]:
-        answers = self._ticket.answers
-        header = self._choices.header(answers)
-        try:
-            async for changed in self._ticket.changes():
-                events = []
-                for index in changed:
-                    choice = self._choices.choice(index, answers[index])
-                    events.append(_event(encode(self._envelope | header | {"choices": [choice]})))
-                    header = {}
-                yield b"".join(events)
-            if include_usage:
-                yield _event(encode(self._envelope | {"choices": [], "usage": self._usage()}))
-        except SamebitsError as error:
-            yield _event(bytes(explain(error).body))  # the status has been sent already
-        yield _event(b"[DONE]")
-
     def _usage(self) -> Json:
-        answers = self._ticket.answers
-        one_per_prompt = [answer for answer in answers if answer.request.sampling.choice == 0]
-        prompt_tokens = sum(len(answer.prompt.token_ids) for answer in one_per_prompt)
-        completion_tokens = sum(len(answer.token_ids) for answer in answers)
+        prompt_tokens = completion_tokens = cached_tokens = 0
+        for answer in self.ticket.answers:
+            completion_tokens += len(answer.token_ids)
+            if answer.request.sampling.choice == 0:  # a prompt counts once
+                prompt_tokens += len(answer.prompt.token_ids)
+                cached_tokens += answer.cached_tokens
         return {
             "prompt_tokens": prompt_tokens,
             "completion_tokens": completion_tokens,
             "total_tokens": prompt_tokens + completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": sum(each.cached_tokens for each in one_per_prompt)},
+            "prompt_tokens_details": {"cached_tokens": cached_tokens},
         }
 
 

@@ -1,5 +1,6 @@
 """One choice of one prompt, put together from a replica's updates."""
 
+import time
 from dataclasses import dataclass
 
 from samebits.cluster.text.detokenizer import Detokenizer
@@ -36,20 +37,23 @@ class Answer:
         self.finish_reason: FinishReason | None = None
         self.stop_reason: str | int | None = None  # the string or token of the request's own that ended it
         self.error: str | None = None
+        self.first_heard = self.last_heard = 0.0  # when the first update and the last came
         stops = stop_strings(params)
         self._detokenizer = None
         if tokenizer is not None and params.detokenize:
-            self._detokenizer = Detokenizer(tokenizer, params.skip_special_tokens)
+            self._detokenizer = Detokenizer(tokenizer, _skipped(tokenizer, prompt, params))
         elif stops:
             raise RequestError("`stop` needs text, and there is none here. Use `stop_token_ids`.", "stop")
         self._keep_stop = params.include_stop_str_in_output
-        self._stops = StopFilter(stops, self._keep_stop)
+        self._stops = StopFilter(stops, self._keep_stop) if stops else None
         self._own_stop_ids = params.stop_token_ids or ()
         self._untaken_text = ""
         self._taken_tokens: int | None = None
 
     def absorb(self, update: Update) -> bool:
         """Returns whether it is finished. A stop string ends it before the replica knows: abort it there."""
+        if not self.first_heard:
+            self.first_heard = time.monotonic()
         self.token_ids += update.token_ids
         if update.logprobs:
             self.logprobs += update.logprobs
@@ -57,14 +61,15 @@ class Answer:
             self.prompt_logprobs = update.prompt_logprobs
         if update.cached_tokens:
             self.cached_tokens = update.cached_tokens
-        if self._detokenizer is not None and self._write(self._detokenizer, update.finish_reason):
-            self.finish_reason, self.stop_reason = "stop", self._stops.found
-            return True
-        if update.finish_reason is None:
+        if self._detokenizer is not None and (stop := self._write(self._detokenizer, update.finish_reason)):
+            self.finish_reason, self.stop_reason = "stop", stop
+        elif update.finish_reason is None:
             return False
-        self.finish_reason, self.error = update.finish_reason, update.error
-        if self.finish_reason == "stop" and self.token_ids[-1] in self._own_stop_ids:
-            self.stop_reason = self.token_ids[-1]
+        else:
+            self.finish_reason, self.error = update.finish_reason, update.error
+            if self.finish_reason == "stop" and self.token_ids[-1] in self._own_stop_ids:
+                self.stop_reason = self.token_ids[-1]
+        self.last_heard = time.monotonic()
         return True
 
     def take(self) -> Piece:
@@ -77,16 +82,28 @@ class Answer:
         self._untaken_text, self._taken_tokens = "", len(self.token_ids)
         return piece
 
-    def _write(self, detokenizer: Detokenizer, finish_reason: FinishReason | None) -> bool:
-        """Turns the new tokens into text, and returns whether that met a stop string."""
-        count = len(self.token_ids)
+    def _write(self, detokenizer: Detokenizer, finish_reason: FinishReason | None) -> str | None:
+        """Turns the new tokens into text, and returns the stop string that it met."""
+        count, stops = len(self.token_ids), self._stops
         unwritten = count - 1 if finish_reason == "stop" and not self._keep_stop else None  # the stop token
         for index in range(len(detokenizer.offsets), count):
-            text = detokenizer.add(self.token_ids[index], silent=index == unwritten)
-            self._untaken_text += self._stops.add(text)
-            if self._stops.found:
+            text = detokenizer.add(self.token_ids[index], index == unwritten)
+            if stops is None:
+                self._untaken_text += text
+                continue
+            self._untaken_text += stops.add(text, armed=index >= self.request.sampling.min_tokens)
+            if stops.found:
                 del self.token_ids[index + 1 :], self.logprobs[index + 1 :]
-                return True
-        if finish_reason is not None:
-            self._untaken_text += self._stops.add(detokenizer.flush()) + self._stops.flush()
-        return self._stops.found is not None
+                return stops.found
+        if finish_reason is None:
+            return None
+        text = detokenizer.flush()
+        self._untaken_text += stops.add(text) + stops.flush() if stops else text
+        return stops.found if stops else None
+
+
+def _skipped(tokenizer: Tokenizer, prompt: Prompt, params: SamplingParams) -> frozenset[int]:
+    if not params.skip_special_tokens:
+        return frozenset()
+    markers = {tokenizer.added_ids.get(marker) for marker in prompt.turn.markers}  # their readers need them
+    return tokenizer.special_ids - markers if markers else tokenizer.special_ids

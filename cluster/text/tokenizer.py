@@ -9,6 +9,8 @@ from typing import Any
 
 import tokenizers
 
+from samebits.cluster.assistant.turn import Turn
+from samebits.cluster.text.limits import MAX_CHARACTERS_PER_TOKEN, MAX_TEXT_CHARACTERS, at_most
 from samebits.kernels.errors import RequestError, StartupError
 from samebits.workers.checkpoints.files import read_json
 
@@ -19,13 +21,15 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 }
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
 _WITHOUT = "or pass --skip-tokenizer-init and send token ids."
+_PLAIN = Turn()
 
 
 @dataclass(frozen=True, slots=True)
 class Prompt:
     token_ids: list[int]
     text: str | None = None  # None if it came as token ids
-    offsets: list[int] | None = None  # where each token starts in `text`
+    offsets: list[int] | None = None  # where each token starts in `text`, if that was asked for
+    turn: Turn = _PLAIN  # what may follow a chat prompt
 
 
 class Tokenizer:
@@ -36,6 +40,7 @@ class Tokenizer:
         self._spell = _spelling(self._inner.decoder)
         added = self._inner.get_added_tokens_decoder()
         self._bytes = {token_id: token.content.encode() for token_id, token in added.items()}
+        self.added_ids = {token.content: token_id for token_id, token in added.items()}
         self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
         self.config: dict[str, Any] = {}
         for name in ("special_tokens_map.json", "tokenizer_config.json"):
@@ -44,7 +49,16 @@ class Tokenizer:
         self.named_tokens = _named_tokens(self.config)
         self._prefix = self._missing_bos()
 
-    def encode(self, text: str, add_special_tokens: bool = True) -> Prompt:
+    def encode(
+        self, text: str, add_special_tokens: bool = True, offsets: bool = False, context: int | None = None
+    ) -> Prompt:
+        at_most(MAX_TEXT_CHARACTERS, len(text), "characters", "prompt")
+        if context is not None and len(text) > context * MAX_CHARACTERS_PER_TOKEN:
+            raise RequestError(
+                f"This model's maximum context length is {context} tokens, and the prompt has {len(text)} "
+                "characters. Shorten the prompt.",
+                "prompt",
+            )
         try:
             text.encode()
         except UnicodeEncodeError as error:
@@ -52,16 +66,25 @@ class Tokenizer:
                 f"The text has half of a surrogate pair at character {error.start}. Send valid Unicode.",
                 "prompt",
             ) from None
-        # Unlike `encode`, this releases the GIL.
-        [encoding] = self._inner.encode_batch([text], add_special_tokens=add_special_tokens)
+        # Unlike `encode`, these release the GIL.
+        encode_batch = self._inner.encode_batch if offsets else self._inner.encode_batch_fast
+        [encoding] = encode_batch([text], add_special_tokens=add_special_tokens)
         prefix = self._prefix if add_special_tokens else []
-        offsets = [0] * len(prefix) + [start for start, _ in encoding.offsets]
-        return Prompt(prefix + encoding.ids, text, offsets)
+        starts = [0] * len(prefix) + [start for start, _ in encoding.offsets] if offsets else None
+        return Prompt(prefix + encoding.ids, text, starts)
+
+    def decode(self, token_ids: list[int]) -> str:
+        """A whole text, special tokens included."""
+        [text] = self._inner.decode_batch([token_ids], skip_special_tokens=False)
+        return str(text)
+
+    def vocabulary_entry(self, token_id: int) -> str:
+        return self._inner.id_to_token(token_id) or ""
 
     def token_bytes(self, token_id: int) -> bytes:
         """Empty for the ids that only pad a model's embedding."""
         if (known := self._bytes.get(token_id)) is None:
-            known = self._bytes[token_id] = self._spell(self._inner.id_to_token(token_id) or "")
+            known = self._bytes[token_id] = self._spell(self.vocabulary_entry(token_id))
         return known
 
     def token_text(self, token_id: int) -> str:

@@ -118,7 +118,7 @@ def test_defaults_are_resolved():
 
 @pytest.mark.parametrize(
     "bad",
-    [{"n": 0}, {"seed": 1.5}, {"temperature": "1"}, {"stop": [""]}, {"min_tokens": 3}, {"top_k": -2}],
+    [{"n": 0}, {"seed": 1.5}, {"temperature": "1"}, {"stop": [""]}, {"min_tokens": 17}, {"top_k": -2}],
     ids=str,
 )
 def test_a_bad_parameter_is_named(intake, bad):

@@ -8,23 +8,25 @@ import pytest
 
 pytest.importorskip("fastapi")
 
-from msgspec.msgpack import encode
+from msgspec.msgpack import decode, encode
 
-from samebits.cluster.http.bodies import CompletionBody
+from samebits.cluster.http.bodies import CompletionBody, StreamOptions
 from samebits.cluster.http.choices import CompletionChoices
 from samebits.cluster.http.replies import Reply
 from samebits.cluster.text.answer import Answer
+from samebits.cluster.text.intake import Intake
 from samebits.cluster.text.tokenizer import Prompt
 from samebits.cluster.ticket import AnswerError, Ticket
-from samebits.cluster.wire import Step, decode_report
 from samebits.workers.messages import Request, Sampling, TokenLogprobs, Update
 
 
 def reply_to(update):
     body = CompletionBody(prompt=[1], logprobs=2)
-    answer = Answer(Request(0, [1], Sampling(max_tokens=1)), Prompt([1]), body.sampling_params(), None)
+    answer = Answer(
+        Request(0, [1], Sampling(max_tokens=1)), Prompt([1]), body.sampling_params(Intake(None)), None
+    )
     ticket = Ticket([answer], rank=0)
-    ticket.absorb(0, decode_report(encode(Step([update]))).updates[0])
+    ticket.absorb(0, decode(encode(update), type=Update))
     return Reply(ticket, CompletionChoices(body, None), "model", None)
 
 
@@ -41,9 +43,6 @@ def test_a_request_that_fails_in_the_engine_is_an_error_streamed_or_not():
     with pytest.raises(AnswerError, match="not finite"):
         asyncio.run(reply_to(failure).whole())
 
-    async def events():
-        return [event async for event in reply_to(failure).events(include_usage=True)]
-
-    error, done = asyncio.run(events())
+    error, done, _ = asyncio.run(reply_to(failure).stream(pytest.fail, StreamOptions())).split(b"\n\n")
     assert json.loads(error.removeprefix(b"data: "))["error"]["message"] == failure.error
-    assert done == b"data: [DONE]\n\n"
+    assert done == b"data: [DONE]"

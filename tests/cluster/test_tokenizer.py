@@ -8,6 +8,7 @@ import pytest
 import tokenizers
 
 from samebits import RequestError, StartupError
+from samebits.cluster.front_options import FrontOptions
 from samebits.cluster.text.chat import ChatTemplate
 from samebits.cluster.text.detokenizer import Detokenizer
 from samebits.cluster.text.intake import Intake
@@ -28,7 +29,7 @@ CONVERSATIONS = [
 
 
 def decode(tokenizer, token_ids, skip_special_tokens=True):
-    detokenizer = Detokenizer(tokenizer, skip_special_tokens)
+    detokenizer = Detokenizer(tokenizer, tokenizer.special_ids if skip_special_tokens else set())
     return "".join(map(detokenizer.add, token_ids)) + detokenizer.flush()
 
 
@@ -57,7 +58,8 @@ def test_chat_prompts_equal_those_of_transformers(model):
 def test_a_template_that_reads_the_clock_warns_unless_the_date_is_pinned(caplog):
     folder = locate(GRANITE, weights=False)
     with caplog.at_level(logging.WARNING):
-        assert "February 03, 2001" in Intake(folder, date(2001, 2, 3)).chat_prompt(HELLO, True, None).text
+        pinned = Intake(folder, FrontOptions(chat_template_date=date(2001, 2, 3)))
+        assert "February 03, 2001" in pinned.chat_prompt(HELLO, True, None).text
         Intake(locate(SMOLLM2, weights=False))
         assert not caplog.records
         Intake(folder)

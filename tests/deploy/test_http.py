@@ -193,8 +193,9 @@ def test_neutral_values_of_what_is_not_implemented_pass(server):
                 {"n": 10**9},
                 {"logprobs": 10**6},
                 {"stop": [""]},
-                {"presence_penalty": 0.5},
-                {"logit_bias": {"5": 1}},
+                {"presence_penalty": 3},
+                {"logit_bias": {"-1": 1}},
+                {"logit_bias": {"49152": 1}},
                 {"best_of": 2},
                 {"temprature": 0},
             ]
@@ -206,7 +207,7 @@ def test_neutral_values_of_what_is_not_implemented_pass(server):
                 {"messages": [{"content": "Hi"}]},
                 {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
                 {"top_logprobs": 2},
-                {"response_format": {"type": "json_object"}},
+                {"response_format": {"type": "xml"}},
                 {"tools": [{"type": "function"}]},
             ]
         ),

@@ -1,0 +1,82 @@
+"""One request for answers, from its admission until it is sent or its client leaves."""
+
+import asyncio
+from collections.abc import Awaitable, Iterator
+from contextlib import contextmanager
+
+from fastapi import Response
+from starlette.types import Receive, Scope, Send
+
+from samebits.cluster.http.bodies import ChatBody, CompletionBody, StreamOptions
+from samebits.cluster.http.errors import BusyError
+from samebits.cluster.http.service import Service
+
+_STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
+
+
+class Door:
+    """Counts the answers that are being prepared, waiting, running or still being sent."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._inside = 0
+
+    @contextmanager
+    def admit(self, count: int) -> Iterator[None]:
+        # A request larger than the limit gets in alone, or no retry would ever help it.
+        if self._inside and self._inside + count > self._limit:
+            raise BusyError(
+                f"The server has {self._inside} answers open, and its limit is {self._limit} "
+                "(--max-open-answers). Try again shortly."
+            )
+        self._inside += count
+        try:
+            yield
+        finally:
+            self._inside -= count
+
+
+class Generation(Response):
+    """A response that does the work as it is sent, so that one cancellation undoes any stage of it."""
+
+    def __init__(
+        self, service: Service, door: Door, body: CompletionBody | ChatBody, body_bytes: int
+    ) -> None:
+        super().__init__()
+        self._service, self._door, self._body, self._body_bytes = service, door, body, body_bytes
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._service.check(self._body)
+        with self._door.admit(self._body.answer_count()):
+            work = asyncio.create_task(self._answer(scope, receive, send))
+            departure = asyncio.create_task(_disconnected(receive))
+            try:
+                await asyncio.wait([work, departure], return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                work.cancel()
+                departure.cancel()
+            if work.done():
+                work.result()
+
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        def write(events: bytes) -> Awaitable[None]:
+            return send({"type": "http.response.body", "body": events, "more_body": True})
+
+        async with self._service.reply(self._body, self._body_bytes) as reply:
+            rank = str(reply.ticket.rank)
+            if self._body.stream:
+                headers = [*_STREAM_HEADERS, (b"x-samebits-rank", rank.encode())]
+                await send({"type": "http.response.start", "status": 200, "headers": headers})
+                end = await reply.stream(write, self._body.stream_options or StreamOptions())
+            else:
+                end = await reply.whole()
+        # The ticket is closed by now, so a client that has its answer finds it in the metrics.
+        if self._body.stream:
+            await send({"type": "http.response.body", "body": end})
+        else:
+            await Response(end, 200, {"x-samebits-rank": rank}, "application/json")(scope, receive, send)
+
+
+async def _disconnected(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
