@@ -19,6 +19,8 @@ from samebits.workers.validation import check_whole_request
 
 # How long a step with nothing else to do waits for a grammar, so that its caller does not spin.
 _IDLE_SECONDS = 0.001
+# A step's updates are a few thousand objects with no cycles. By default, Python looks for cycles every 700.
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 
 class Engine:
@@ -44,6 +46,9 @@ class Engine:
             partial(locate, config.model, weights=False), self.info.vocab_size, self.info.eos_token_ids
         )
         self._flight: Flight | None = None
+        self._gc_thresholds = gc.get_threshold()
+        if self.info.device == "cuda":
+            gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
 
     @property
     def busy(self) -> bool:
@@ -136,6 +141,7 @@ class Engine:
         del self.runner
         self.lockstep.close()
         if on_gpu:
+            gc.set_threshold(*self._gc_thresholds)
             gc.unfreeze()
             gc.collect()
             torch.cuda.empty_cache()

@@ -58,7 +58,7 @@ class Guide:
         """The matcher for the token at `end`, which follows `token`. None if the request is lost."""
         try:
             matcher = self.compiled.result()
-        except SamebitsError as error:
+        except (SamebitsError, ImportError) as error:
             self.error = f"The grammar cannot be used. {error}"
             return None
         if token < 0 or self.error:
@@ -91,12 +91,12 @@ class Grammars:
 
         A grammar that has failed allows nothing.
         """
-        from llguidance.numpy import fill_next_token_bitmask_par
-
         words = np.zeros((len(steps), -(-self._vocab_size // 32)), np.int32)
         matchers = [guide.advance(end, token) for guide, end, token in steps]
         live = [(matcher, row) for row, matcher in enumerate(matchers) if matcher is not None]
         if live:
+            from llguidance.numpy import fill_next_token_bitmask_par
+
             fill_next_token_bitmask_par(self._maskers, live, words)
         for matcher, row in live:
             # llguidance offers the end token to a failed matcher, which would pass a broken answer as whole.

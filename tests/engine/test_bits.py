@@ -1,6 +1,7 @@
 """The ways in which other servers have lost their bits, and what a fault may touch."""
 
 import random
+import shutil
 from collections import Counter
 from dataclasses import replace
 from functools import partial
@@ -12,6 +13,7 @@ from samebits.workers.execution import warmup
 from samebits.workers.execution.graphs import Graphs
 from samebits.workers.execution.sampling import SCORED_ROWS
 from samebits.workers.messages import Request, Sampling
+from tests.support.checkpoints import edit_config, tiny_checkpoint
 from tests.support.engine import DENSE, EXPERTS, LATENT, run, run_singly, tiny_engine, watch_logits
 
 SEEDED = Sampling(max_tokens=40, temperature=0.9, seed=5, logprobs=3)
@@ -78,11 +80,15 @@ def test_warm_up_leaves_nothing_in_the_prefix_cache():
     assert answer.cached_tokens == 0
 
 
-def test_a_long_prompt_is_scored_in_slices():
-    engine = tiny_engine(DENSE, max_model_len=1024, max_num_batched_tokens=1024)
+@pytest.mark.parametrize("length", [700, pytest.param(8000, marks=pytest.mark.slow)])
+def test_a_long_prompt_is_scored_in_slices(length, tmp_path):
+    folder = shutil.copytree(tiny_checkpoint(DENSE), tmp_path / "long")
+    edit_config(folder, max_position_embeddings=length)
+    sizes = {"max_model_len": length, "max_num_batched_tokens": length, "num_gpu_blocks_override": 512}
+    engine = tiny_engine(DENSE, model=str(folder), **sizes)
     computed = watch_logits(engine)
-    [answer] = run(engine, [Request(0, prompt(700), Sampling(max_tokens=0, prompt_logprobs=0))])
-    assert len(answer.prompt_logprobs) == 699
+    [answer] = run(engine, [Request(0, prompt(length), Sampling(max_tokens=0, prompt_logprobs=0))])
+    assert len(answer.prompt_logprobs) == length - 1
     assert max(map(len, computed)) == SCORED_ROWS
 
 

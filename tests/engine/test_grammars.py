@@ -12,6 +12,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from samebits.workers.grammars import Grammars
 from samebits.workers.messages import Request, Sampling
+from tests.parallel.crew import Crew
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.engine import DENSE, Answer, run, run_singly, tiny_engine
 
@@ -126,6 +127,16 @@ def test_a_failed_grammar_fails_its_request_alone(engine, failing, tokens):
     assert len(failed.token_ids) == tokens if tokens is not None else failed.token_ids
     assert answers == run_singly(engine, others)
     assert [failed] == run(engine, [failing])
+
+
+def test_tensor_parallel_ranks_take_up_a_grammar_at_the_same_step(engine, folder):
+    requests = [guided(0), guided(1, None), guided(2, "start: (("), guided(3, frequency_penalty=1.0)]
+    crew = Crew()
+    with crew.serving(DENSE, tp=2, model=folder) as front:
+        [answers] = front.run([(2 * request.id, request) for request in requests])
+    crew.dismiss()
+    assert answers == run_singly(engine, requests)
+    assert front.stats[0] == front.stats[1]
 
 
 def test_a_model_without_a_tokenizer_says_so():
