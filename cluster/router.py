@@ -75,9 +75,6 @@ class Router:
         if not self._ready():
             raise UnavailableError(self._replicas[0].failure)
 
-    def first_ready(self) -> None:
-        self.check_health()
-
     def describe(self) -> dict[str, Any]:
         return {
             "invariant_routing": self._options.invariant_routing,
@@ -86,11 +83,6 @@ class Router:
 
     def stats(self) -> dict[int, EngineStats]:
         return {replica.rank: replica.stats for replica in self._replicas if replica.stats is not None}
-
-    @property
-    def open_answers(self) -> int:
-        waiting = sum(len(ticket.unfinished()) for ticket in self._waiting)
-        return waiting + sum(replica.load for replica in self._replicas)
 
     @property
     def restarts(self) -> int:

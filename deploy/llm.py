@@ -8,6 +8,7 @@ from typing import Any, Protocol, Self, cast
 
 from tqdm import tqdm
 
+from samebits.cluster.assistant.tools import Tool
 from samebits.cluster.text.answer import Answer
 from samebits.cluster.text.chat import Message
 from samebits.cluster.text.intake import Intake
@@ -72,13 +73,21 @@ class LLM:
         *,
         use_tqdm: bool = True,
         add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        tools: Sequence[Tool] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Answers one conversation, or each of a list of them."""
         several = bool(messages) and all(isinstance(item, list | tuple) for item in messages)
         conversations = cast(Sequence[Sequence[Message]], messages if several else [messages])
         prompts = [
-            self._intake.chat_prompt(conversation, add_generation_prompt, chat_template_kwargs)
+            self._intake.chat_prompt(
+                conversation,
+                add_generation_prompt,
+                chat_template_kwargs,
+                tools=tools,
+                continue_final_message=continue_final_message,
+            )
             for conversation in conversations
         ]
         return self._answer(prompts, sampling_params, use_tqdm)
@@ -106,7 +115,7 @@ class LLM:
 
     def _answer(self, prompts: list[Prompt], params: Params, use_tqdm: bool) -> list[RequestOutput]:
         if not isinstance(params, Sequence):
-            params = [params or SamplingParams()] * len(prompts)
+            params = [params or self._intake.default_params()] * len(prompts)
         if len(params) != len(prompts):
             raise RequestError(
                 f"There are {len(prompts)} prompts and {len(params)} sampling parameters. "

@@ -1,7 +1,7 @@
 """The front's record of one DP rank: its state, and the answers that it owes. It outlasts restarts."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
 from samebits.cluster.fleet import wire
@@ -90,8 +90,8 @@ class Replica:
             "restarts": self.restarts,
             "failure": self.failure or None,
             "cache_blocks": self.cache_blocks,
-            "free_blocks": None if self.stats is None else self.stats.free_blocks,
-            "workers": [vars(worker) for worker in self.workers],
+            "stats": self.stats and asdict(self.stats),
+            "workers": list(map(asdict, self.workers)),
         }
 
 

@@ -103,6 +103,12 @@ class Server:
         [worker] = self.named("ray::RankActor")
         return worker
 
+    def replicas(self):
+        return self.http.get("/cluster").json()["replicas"]
+
+    def workers(self):
+        return [worker for replica in self.replicas() for worker in replica["workers"]]
+
     def press_ctrl_c(self):
         os.killpg(self.process.pid, signal.SIGINT)
 
