@@ -19,21 +19,21 @@ class Door:
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
-        self._inside = 0
+        self.inside = 0
 
     @contextmanager
     def admit(self, count: int) -> Iterator[None]:
         # A request larger than the limit gets in alone, or no retry would ever help it.
-        if self._inside and self._inside + count > self._limit:
+        if self.inside and self.inside + count > self._limit:
             raise BusyError(
-                f"The server has {self._inside} answers open, and its limit is {self._limit} "
+                f"The server has {self.inside} answers open, and its limit is {self._limit} "
                 "(--max-open-answers). Try again shortly."
             )
-        self._inside += count
+        self.inside += count
         try:
             yield
         finally:
-            self._inside -= count
+            self.inside -= count
 
 
 class Generation(Response):

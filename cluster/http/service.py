@@ -16,7 +16,9 @@ from samebits.cluster.http.replies import Reply
 from samebits.cluster.router import Router
 from samebits.cluster.text.answer import Answer
 from samebits.cluster.text.intake import Intake
+from samebits.cluster.text.limits import MAX_COPIED, at_most
 from samebits.kernels.errors import RequestError
+from samebits.workers.messages import Request
 
 _Result = TypeVar("_Result")
 
@@ -81,4 +83,11 @@ class Service:
             raise RequestError(
                 str(error), body.prompt_field if error.param == "prompt" else error.param
             ) from None
-        return [answer for of_one_prompt in opened for answer in of_one_prompt]
+        answers = [answer for of_one_prompt in opened for answer in of_one_prompt]
+        copied = sum(_size(answer.request) for answer in answers)
+        at_most(MAX_COPIED, copied, "prompt tokens, biases and grammar characters over all answers", "n")
+        return answers
+
+
+def _size(request: Request) -> int:
+    return len(request.prompt) + len(request.sampling.logit_bias) + len(request.sampling.grammar or "")

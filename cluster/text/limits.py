@@ -5,6 +5,8 @@ from samebits.kernels.errors import RequestError
 MAX_CHOICES = 1024  # `n`
 MAX_PROMPTS = 2048
 MAX_ANSWERS = 4096  # prompts times `n`
+# Each answer's request carries its own prompt, biases and grammar to a replica. This bounds their sum.
+MAX_COPIED = 2**24
 MAX_BIASES = 1024
 MAX_STOPS = 256  # strings, and as many token ids
 MAX_STOP_CHARACTERS = 1024

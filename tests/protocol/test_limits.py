@@ -1,0 +1,225 @@
+"""What one client does must not hurt the others."""
+
+import json
+import logging
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from samebits.cluster.http import metrics
+from samebits.cluster.text import grammars
+from samebits.workers.messages import Update
+from tests.protocol.puppet import EOS, raw_post
+from tests.support.server import wait_for
+
+HELLO = [{"role": "user", "content": "Hello"}]
+JSON = {"content-type": "application/json"}
+
+
+@pytest.fixture(scope="module")
+def shared(start_puppet):
+    return start_puppet(max_body_bytes=2**24, max_open_answers=64)
+
+
+@pytest.fixture
+def puppet(shared):
+    shared.script, shared.sizes, shared.requests, shared.aborted = [100, EOS], [1], [], []
+    return shared
+
+
+def nested(depth):
+    schema = {}
+    for _ in range(depth):
+        schema = {"items": schema}
+    return schema
+
+
+def with_schema(schema):
+    return {"response_format": {"type": "json_schema", "json_schema": {"name": "x", "schema": schema}}}
+
+
+CHAIN = {str(link): {"$ref": f"#/$defs/{link + 1}"} for link in range(6000)} | {"6000": {}}
+REFUSED = {
+    "prompts": ({"prompt": [[1]] * 2049}, "2048"),
+    "choices": ({"n": 1025}, "1024"),
+    "answers": ({"n": 1024, "prompt": ["a"] * 5}, "4096"),
+    "copies": ({"n": 1024, "prompt": [1] * 16385}, "16777216"),
+    "characters": ({"prompt": "a" * (2**23 + 1)}, "8388608"),
+    "many bad ids": ({"prompt": [0.5] * 10**5}, "malformed"),
+    "stops": ({"stop": ["a"] * 257}, "256"),
+    "a long stop": ({"stop": "a" * 1025}, "1024"),
+    "stop ids": ({"stop_token_ids": [1] * 257}, "256"),
+    "logprobs": ({"logprobs": 21}, "20"),
+    "prompt logprobs": ({"prompt_logprobs": 21}, "20"),
+    "biases": ({"logit_bias": dict.fromkeys(map(str, range(1025)), 1)}, "1024"),
+    "a word as a token": ({"logit_bias": {"cat": 1}}, "integer"),
+    "a huge bias": ({"logit_bias": {"1": 10**400}}, "too large"),
+    "half a character": ({"cache_salt": "\ud800"}, "printable"),
+    "a large schema": (with_schema({"enum": list(map(str, range(50_000)))}), "262144"),
+    "a deep schema": (with_schema(nested(64)), "64 levels"),
+    "a schema that would crash llguidance": (with_schema({"$ref": "#/$defs/0", "$defs": CHAIN}), "too deep"),
+    "an unknown keyword": (with_schema({"type": "array", "uniqueItems": True}), "uniqueItems"),
+    "an impossible schema": (
+        with_schema({"type": "string", "minLength": 2, "maxLength": 1}),
+        "Unsatisfiable",
+    ),
+    "no schema": ({"response_format": {"type": "json_schema"}}, "required"),
+    "a bad regex": ({"structured_outputs": {"regex": "("}}, "regex"),
+    "an endless rule": ({"structured_outputs": {"grammar": "start: start"}}, "no text matches"),
+    "two wishes": ({"structured_outputs": {"regex": "a", "choice": ["b"]}}, "one of"),
+    "an unknown wish": ({"structured_outputs": {"structural_tag": "{}"}}, "structural_tag"),
+    "beam search": ({"use_beam_search": True}, "not implemented"),
+    "bad words": ({"bad_words": ["a"]}, "not implemented"),
+}
+
+
+@pytest.mark.parametrize(("bad", "cause"), REFUSED.values(), ids=REFUSED)
+def test_a_refusal_names_the_parameter_and_the_cause(puppet, bad, cause):
+    response = puppet.http.post("/v1/completions", content=json.dumps({"prompt": "Hi"} | bad), headers=JSON)
+    error = response.json()["error"]
+    assert (response.status_code, error["param"]) == (400, next(iter(bad)))
+    assert cause in error["message"]
+    assert not puppet.requests
+
+
+def test_requests_at_the_limits_pass(puppet):
+    edge = {"stop": ["a" * 1024] * 256, "logit_bias": dict.fromkeys(map(str, range(1024)), 1), "logprobs": 20}
+    for body in ({"prompt": "Hi"} | edge | with_schema(nested(63)), {"prompt": [[1]] * 2048, "n": 2}):
+        assert puppet.http.post("/v1/completions", json=body).status_code == 200
+    assert len(puppet.requests) == 1 + 4096
+
+
+@pytest.mark.parametrize("tools", [[{"function": {"name": "a b"}}], [{"function": {"name": "a"}}] * 2, [{}]])
+def test_bad_tools_are_refused(puppet, tools):
+    response = puppet.http.post("/v1/chat/completions", json={"messages": HELLO, "tools": tools})
+    assert (response.status_code, response.json()["error"]["param"]) == (400, "tools")
+
+
+@pytest.mark.parametrize("choice", ["auto", "any", {"type": "function", "function": {"name": "other"}}])
+def test_a_tool_choice_that_cannot_be_met_is_refused(puppet, choice):
+    body = {"messages": HELLO, "tools": [{"function": {"name": "f"}}], "tool_choice": choice}
+    response = puppet.http.post("/v1/chat/completions", json=body)
+    assert (response.status_code, response.json()["error"]["param"]) == (400, "tool_choice")
+
+
+def test_a_large_body_is_refused_unread_and_so_is_one_of_unstated_length(puppet):
+    with raw_post(puppet.address, "/tokenize", {"prompt": ""}) as connection:
+        assert b" 200 " in connection.recv(4096)
+        connection.sendall(b"POST /tokenize HTTP/1.1\r\nhost: x\r\ncontent-length: 99999999999\r\n\r\n")
+        wait_for(lambda: b" 413 " in connection.recv(4096), "the refusal")
+    chunked = puppet.http.post("/v1/completions", content=iter([b" " * 2**20] * 17), headers=JSON)
+    assert (chunked.status_code, "--max-body-bytes" in chunked.text) == (413, True)
+
+
+def test_json_that_nests_without_end_is_a_400(puppet):
+    assert puppet.http.post("/v1/completions", content="[" * 10**5, headers=JSON).status_code == 400
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_full_queue_is_a_429_until_a_client_leaves(puppet, stream):
+    puppet.script = None
+    with raw_post(puppet.address, "/v1/completions", {"prompt": "Hi", "n": 64, "stream": stream}):
+        wait_for(lambda: puppet.requests, "the request")
+        refusal = puppet.http.post("/v1/completions", json={"prompt": "Hi"})
+        assert (refusal.status_code, refusal.headers["retry-after"]) == (429, "1")
+        assert refusal.json()["error"]["type"] == "rate_limit_error"
+        assert puppet.http.get("/health").status_code == 200
+    wait_for(lambda: len(puppet.aborted) == 64, "the abort")
+    puppet.script = [EOS]
+    assert puppet.http.post("/v1/completions", json={"prompt": "Hi"}).status_code == 200
+
+
+@pytest.mark.parametrize("slow", ["tokenizer", "grammar", "template"])
+def test_slow_preparation_stalls_nobody_else(puppet, monkeypatch, slow):
+    intake = puppet.service.intake
+    large, schema = "slow " * 60_000, with_schema({"title": "slow"})
+    owner, name, count, route, body = {
+        "tokenizer": (intake.tokenizer, "encode", 12, "/v1/completions", {"prompt": large}),
+        "grammar": (grammars, "_trial", 12, "/v1/completions", {"prompt": "Hi"} | schema),
+        "template": (
+            intake.template,
+            "render",
+            4,
+            "/v1/chat/completions",
+            {"messages": HELLO, "user": "slow"},
+        ),
+    }[slow]
+    original, entered, go_on = getattr(owner, name), threading.Event(), threading.Event()
+
+    def held(first, *others, **keywords):
+        if first != "Hi":
+            entered.set()
+            go_on.wait(120)
+        return (
+            "" if slow == "grammar" else original("Hi" if slow == "tokenizer" else first, *others, **keywords)
+        )
+
+    monkeypatch.setattr(owner, name, held)
+    with ThreadPoolExecutor(count) as pool:
+        stalled = [pool.submit(puppet.http.post, route, json=body) for _ in range(count)]
+        try:
+            wait_for(lambda: entered.is_set() and puppet.app.state.door.inside == count, "the slow ones")
+            assert puppet.http.post("/v1/completions", json={"prompt": "Hi"}).status_code == 200
+            assert not any(each.done() for each in stalled)
+        finally:
+            go_on.set()
+    assert [each.result().status_code for each in stalled] == [200] * count
+
+
+def test_a_client_that_stops_reading_gets_few_large_events_and_loses_nothing(puppet):
+    count = 40_000
+    puppet.script, puppet.sizes = [100] * count, [1]
+    body = {"prompt": "Hi", "max_tokens": count, "stream": True, "return_token_ids": True}
+    with raw_post(puppet.address, "/v1/completions", body) as connection:
+        wait_for(lambda: puppet.requests and not puppet.replica.load, "the whole answer to be made")
+        received = bytearray()
+        while b"[DONE]" not in received[-30:]:
+            received += connection.recv(2**20)
+    lines = [line for line in received.split(b"\n") if line.startswith(b"data: {")]
+    sizes = [len(json.loads(line[6:])["choices"][0]["token_ids"]) for line in lines]
+    assert sum(sizes) == count
+    assert max(sizes) > count / 2  # what the socket had no room for waited as tokens, and not as events
+
+
+def scrape(puppet):
+    families = text_string_to_metric_families(puppet.http.get("/metrics").text)
+    return {
+        (sample.name, sample.labels.get("finished_reason")): sample.value
+        for family in families
+        for sample in family.samples
+    }
+
+
+def test_metrics_count_open_answers_too_and_the_log_is_quiet_when_idle(start_puppet, monkeypatch, caplog):
+    monkeypatch.setattr(metrics, "LOG_SECONDS", 0.02)
+    caplog.set_level(logging.INFO, metrics.__name__)
+    puppet = start_puppet()
+    with raw_post(puppet.address, "/v1/completions", {"prompt": [1, 2, 3], "stream": True}):
+        [request] = wait_for(lambda: puppet.requests, "the request")
+        puppet.loop.call_soon_threadsafe(puppet.say, [Update(request.id, [7, 8], cached_tokens=2)])
+        wait_for(lambda: "(67% cached)" in caplog.text, "a line of throughput")
+        during = scrape(puppet)
+    assert "1 running, 0 waiting, cache 25% full" in caplog.text
+    expected = {
+        "prompt_tokens_total": 3,
+        "prefix_cache_hits_total": 2,
+        "generation_tokens_total": 2,
+        "num_requests_running": 1,
+        "kv_cache_usage_perc": 0.25,
+    }
+    assert {name: during[f"vllm:{name}", None] for name in expected} == expected
+
+    wait_for(lambda: puppet.aborted, "the abort")
+    puppet.script = [7, 8, 9, EOS]
+    puppet.http.post("/v1/completions", json={"prompt": [1]})
+    after = scrape(puppet)
+    assert [after["vllm:request_success_total", why] for why in ("stop", "length", "abort")] == [1, 0, 1]
+    assert after["vllm:generation_tokens_total", None] == 6
+    assert after["vllm:time_to_first_token_seconds_count", None] == 2
+    assert after["vllm:request_generation_tokens_sum", None] == 4
+    lines = len(caplog.records)
+    time.sleep(0.2)
+    assert len(caplog.records) <= lines + 1
