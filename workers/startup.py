@@ -39,10 +39,9 @@ class Started(NamedTuple):
 
 def start(config: EngineConfig, seat: Seat | None = None) -> Started:
     """Every rank of a group calls this at the same time. What one of them refuses, all refuse."""
-    device = _choose_device(config.device, seat)
-    ranks = Ranks(config, seat, device)
+    ranks = Ranks(config, seat)
     try:
-        return _start(config, ranks, device)
+        return _start(config, ranks)
     except BaseException as error:
         ranks.close(in_collective=not isinstance(error, StartupError))
         # Raising anew in here would keep the traceback, and with it the tensors.
@@ -54,7 +53,8 @@ def start(config: EngineConfig, seat: Seat | None = None) -> Started:
     )
 
 
-def _start(config: EngineConfig, ranks: Ranks, device: torch.device) -> Started:
+def _start(config: EngineConfig, ranks: Ranks) -> Started:
+    device = ranks.device
     say = logger.info if ranks.speaks else logger.debug
     # Whatever can be refused without the weights is refused before they are fetched.
     with ranks.together():
@@ -70,7 +70,7 @@ def _start(config: EngineConfig, ranks: Ranks, device: torch.device) -> Started:
                 "prefill. Leave it out, or use the default attention backend."
             )
         capacity = _capacity(config, spec, device, selection.block_size)
-        memory.check_weights_fit(spec, ranks, device)
+        memory.check_weights_fit(spec, ranks)
 
     dummy = config.load_format == "dummy"
     kernels = ranks.kernels()
@@ -97,8 +97,9 @@ def _start(config: EngineConfig, ranks: Ranks, device: torch.device) -> Started:
     if exchange:
         runner.graphs = expert_steps = ExpertSteps(model, attention, exchange)
     blocks = memory.cache_blocks(config, runner, ranks, exchange.most_bytes if exchange else 0)
-    length = memory.fit_length(config, attention, blocks)
-    attention.allocate(blocks)
+    with ranks.together():
+        length = memory.fit_length(config, attention, blocks)
+        attention.allocate(blocks)
     say(
         "The cache holds %d tokens in %.2f GiB.",
         blocks * capacity.block_size,
@@ -125,17 +126,6 @@ def _start(config: EngineConfig, ranks: Ranks, device: torch.device) -> Started:
         all_reduce=ranks.all_reduce,
     )
     return Started(runner, selection, info, Lockstep(ranks, expert_steps))
-
-
-def _choose_device(name: str | None, seat: Seat | None) -> torch.device:
-    if name != "cpu" and torch.cuda.is_available():
-        if seat is not None:
-            torch.cuda.set_device(seat.gpu)
-        return torch.device("cuda", torch.cuda.current_device())
-    if name == "cuda":
-        cause = "torch sees no GPU" if torch.version.cuda else "this build of torch has no CUDA"
-        raise StartupError(f"--device cuda cannot be used: {cause}. Use --device cpu, or leave the flag out.")
-    return torch.device("cpu")
 
 
 def _capacity(config: EngineConfig, spec: ModelSpec, device: torch.device, block_size: int) -> Capacity:

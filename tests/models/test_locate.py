@@ -2,9 +2,11 @@
 
 import hashlib
 import json
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import huggingface_hub
 import pytest
 from huggingface_hub import constants
 
@@ -73,6 +75,21 @@ def names(folder):
 def test_only_the_files_that_are_needed_are_fetched():
     assert names(locate("owner/open", weights=False)) == set(SMALL)
     assert names(locate("owner/open", weights=True)) == {*SMALL, "model-1.safetensors"}
+
+
+def test_only_a_download_of_weights_shows_progress(monkeypatch):
+    shown, fetch = [], huggingface_hub.snapshot_download
+
+    def watched(*args, **kwargs):
+        shown.append(not huggingface_hub.utils.are_progress_bars_disabled())
+        return fetch(*args, **kwargs)
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", watched)
+    monkeypatch.setattr(sys.modules["huggingface_hub.utils.tqdm"], "HF_HUB_DISABLE_PROGRESS_BARS", None)
+    locate("owner/open", weights=True)
+    assert shown == [False, True]
+    locate("owner/open", weights=True)
+    assert shown == [False, True, False]
 
 
 def test_offline_a_cached_copy_is_used(monkeypatch):

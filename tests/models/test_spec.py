@@ -1,12 +1,15 @@
 import json
 import subprocess
 import sys
+from contextlib import closing
 
 import pytest
 
 from samebits.kernels.errors import StartupError
+from samebits.workers.messages import Request, Sampling
 from samebits.workers.models.spec import read_spec
 from tests.support.checkpoints import edit_config, tiny_checkpoint
+from tests.support.engine import run, tiny_engine
 
 FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
 YARN = {"type": "yarn", "factor": 8, "original_max_position_embeddings": 256}
@@ -55,6 +58,19 @@ def test_end_tokens_come_from_both_files(copy_of):
     (folder / "generation_config.json").unlink()
     edit_config(folder, eos_token_id=None)
     assert read_spec(folder).eos_token_ids == ()
+
+
+def test_each_listed_end_token_stops_an_answer(copy_of):
+    def answer(folder):
+        with closing(tiny_engine("llama", model=str(folder))) as engine:
+            sampling = Sampling(max_tokens=6, stop_token_ids=engine.info.eos_token_ids)
+            return run(engine, [Request(0, [5, 6], sampling), Request(1, [7, 8], sampling)])
+
+    folder = copy_of("llama")
+    first, second = (free.token_ids for free in answer(folder))
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [first[1], second[3]]}))
+    stopped = [(each.token_ids, each.finish_reason) for each in answer(folder)]
+    assert stopped == [(first[:2], "stop"), (second[:4], "stop")]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

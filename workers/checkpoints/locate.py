@@ -1,9 +1,12 @@
 """From a model's name to a folder that holds its files."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import huggingface_hub
 from huggingface_hub import errors
+from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
 
 from samebits.kernels.errors import StartupError
 from samebits.workers.checkpoints.files import (
@@ -41,14 +44,29 @@ def _locate(model: str, weights: bool) -> Path:
     if folder.is_file():
         raise StartupError(f"{model} is a file. Give the folder that holds {CONFIG} and the weights.")
     if not folder.is_dir():
-        folder = _fetch(model, _SMALL_FILES)
+        with _no_progress_bars():
+            folder = _fetch(model, _SMALL_FILES)
         if weights:
-            sharded = (folder / WEIGHTS_INDEX).exists()
-            # A snapshot is named by its commit, so both downloads see the same one.
-            _fetch(model, indexed_shards(folder) if sharded else [WEIGHTS], commit=folder.name)
+            files = indexed_shards(folder) if (folder / WEIGHTS_INDEX).exists() else [WEIGHTS]
+            if not all((folder / name).exists() for name in files):
+                # A snapshot is named by its commit, so both downloads see the same one.
+                _fetch(model, files, commit=folder.name)
     if not (folder / CONFIG).exists():
         raise StartupError(f"{model} has no {CONFIG}. Give a model in the Hugging Face format.")
     return folder.absolute()
+
+
+@contextmanager
+def _no_progress_bars() -> Iterator[None]:
+    """The hub draws them even when every file is cached."""
+    shown = not are_progress_bars_disabled()
+    if shown:
+        disable_progress_bars()
+    try:
+        yield
+    finally:
+        if shown:
+            enable_progress_bars()
 
 
 def _fetch(model: str, files: list[str], commit: str | None = None) -> Path:

@@ -28,11 +28,12 @@ _CPU_CACHE_TOKENS = 16384
 _CPU_CACHE_BYTES = 2 * GIB
 
 
-def check_weights_fit(spec: ModelSpec, ranks: Ranks, device: torch.device) -> None:
+def check_weights_fit(spec: ModelSpec, ranks: Ranks) -> None:
     """Refuse before a long download, and before the system would kill the process for want of memory."""
     weights = describe_weights(spec, ranks.shard).values()
     count = sum(len(part.span) * w.columns.largest(part.columns) for w in weights for part in w.parts)
     needed = count * (1 if spec.uses_fp8 else 2) * ranks.tenants
+    device = ranks.device
     if device.type == "cuda":
         torch.cuda.empty_cache()
         free, _ = torch.cuda.mem_get_info()

@@ -104,8 +104,9 @@ class Mixture:
     def __call__(self, kernels: KernelSet[Any], x: Tensor) -> Tensor:
         logits = kernels.linear(x, self.router, torch.float32)
         expert_ids, weights = kernels.route(logits, self.routing, self.router_bias)
-        outputs = self.experts(kernels, x, expert_ids)
-        return kernels.combine(outputs, weights, self.shared(kernels, x) if self.shared else None)
+        # First, so that a GPU fetches their weights while the router runs.
+        shared = self.shared(kernels, x) if self.shared else None
+        return kernels.combine(self.experts(kernels, x, expert_ids), weights, shared)
 
 
 @dataclass(frozen=True)

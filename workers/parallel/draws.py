@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from samebits.kernels.interface import Truncation
 from samebits.kernels.stock.kernels import StockKernels
 from samebits.workers.parallel.group import Group
 
@@ -14,5 +15,5 @@ class LeaderDraws(StockKernels):
         super().__init__(device)
         self._replica = replica
 
-    def draw(self, logits: Tensor, noise: Tensor | None) -> Tensor:
-        return self._replica.broadcast_(super().draw(logits, noise))
+    def draw(self, logits: Tensor, noise: Tensor | None, truncation: Truncation | None = None) -> Tensor:
+        return self._replica.broadcast_(super().draw(logits, noise, truncation))

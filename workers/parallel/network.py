@@ -5,7 +5,7 @@ import os
 import socket
 from datetime import timedelta
 
-from torch import distributed
+from torch.distributed import DistError, TCPStore  # type: ignore[attr-defined]
 
 from samebits.kernels.errors import StartupError
 from samebits.workers.parallel.seat import Seat
@@ -13,7 +13,7 @@ from samebits.workers.parallel.seat import Seat
 _ARRIVAL_TIMEOUT = timedelta(minutes=10)
 
 
-def meet(seat: Seat, rank: int, size: int) -> distributed.Store:
+def meet(seat: Seat, rank: int, size: int) -> TCPStore:
     """Returns once every rank of the group has come."""
     try:
         family, *_, address = socket.getaddrinfo(seat.host, seat.port, type=socket.SOCK_STREAM)[0]
@@ -24,10 +24,10 @@ def meet(seat: Seat, rank: int, size: int) -> distributed.Store:
             os.environ["TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"] = "1"
         # Left to itself, the store would listen on every address.
         listener = socket.create_server(address, family=family).detach() if rank == 0 else None
-        return distributed.TCPStore(
+        return TCPStore(
             str(address[0]), seat.port, size, rank == 0, _ARRIVAL_TIMEOUT, master_listen_fd=listener
         )
-    except (OSError, distributed.DistError) as error:
+    except (OSError, DistError) as error:
         raise StartupError(
             f"The {size} ranks could not meet at {seat.host}:{seat.port} ({error}). "
             "Check that every node can reach that address, and start again."

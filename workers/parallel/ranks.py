@@ -34,47 +34,49 @@ _SYMMETRIC_MEMORY = "VLLM_ALLREDUCE_USE_SYMM_MEM"
 class Ranks:
     """Joins the group. It uses torch's default process group, so a process can sit in one at a time."""
 
-    def __init__(self, config: EngineConfig, seat: Seat | None, device: torch.device) -> None:
-        size = group_size(config)
+    def __init__(self, config: EngineConfig, seat: Seat | None) -> None:
+        size, replica_size = group_size(config), config.tensor_parallel_size
         if seat is None and size > 1:
             raise StartupError(
                 f"This layout has {size} ranks, which one process cannot run. Use `samebits serve`."
             )
         self.shard = shard_of(config, seat)
-        self._device = device
-        self._invariant = config.invariant
         self.speaks = seat is None or seat.dp_rank == seat.tp_rank == 0  # for the cluster, in the log
+        self._invariant = config.invariant
+        self._groups: list[Group] = []
 
-        # The whole group and this rank's replica, on the host. Then the same two, for tensors on the device.
-        self.everyone = self.replica = self.experts = replica_on_device = Group(invariant=config.invariant)
+        # The whole group and this rank's replica, on the host.
+        self.everyone = Group(invariant=config.invariant)
         if seat is not None and size > 1:
             rank = rank_in_group(config, seat)
             store = meet(seat, rank, size)
             distributed.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=_FOR_EVER)
-            self.everyone = self.experts = Group(distributed.group.WORLD, invariant=config.invariant)
-            self.replica = replica_on_device = self._divide(config.tensor_parallel_size, "gloo", _FOR_EVER)
-            if len(set(self.everyone.tell(device.type))) > 1:
-                self.close()
-                raise StartupError(
-                    "Some ranks see a GPU and others do not. Give --device cuda or --device cpu."
-                )
-            if device.type == "cuda":
-                replica_on_device = self._divide(config.tensor_parallel_size, "nccl")
-                one_replica = size == config.tensor_parallel_size
-                self.experts = replica_on_device if one_replica else self._divide(size, "nccl")
+            self.everyone = self._adopt(distributed.group.WORLD)
+        self.replica = self._divide(replica_size, "gloo", _FOR_EVER)
+        try:
+            self.device = self._agree_on_device(config, seat)
+        except StartupError:
+            self.close()
+            raise
+
+        # The same two, for tensors on the device.
+        self.experts, replica_on_device = self.everyone, self.replica
+        if self.device.type == "cuda":
+            replica_on_device = self._divide(replica_size, "nccl")
+            self.experts = replica_on_device if size == replica_size else self._divide(size, "nccl")
         self.tensor = self._tensor_parallel(replica_on_device)
 
         # How many ranks draw on this device's memory.
         self.tenants = 1
-        if device.type == "cpu":
+        if self.device.type == "cpu":
             self.tenants = self.everyone.tell(host := socket.gethostname()).count(host)
         elif seat is not None and seat.shares_gpu:
-            self.tenants = config.tensor_parallel_size * config.data_parallel_size
+            self.tenants = replica_size * config.data_parallel_size
 
     def kernels(self) -> KernelSet[Any]:
         if self.shard.partial_sums:
-            return LeaderDraws(self._device, self.tensor.group)
-        return kernel_set(self._device, self._invariant)
+            return LeaderDraws(self.device, self.tensor.group)
+        return kernel_set(self.device, self._invariant)
 
     @property
     def all_reduce(self) -> AllReduce:
@@ -82,28 +84,38 @@ class Ranks:
             return "off"
         if self.tensor.symmetric:
             return "symm_mem"
-        return "nccl" if self._device.type == "cuda" else "gloo"
+        return "nccl" if self.device.type == "cuda" else "gloo"
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        """Wait for all ranks after a stage that has no collectives. One's StartupError is raised on all."""
-        refusal = None
+        """Wait for all ranks after a stage that has no collectives. If one fails, all raise."""
         try:
             yield
-        except StartupError as error:
-            if self.everyone.size == 1:
-                raise
-            refusal = str(error)
-        if first := next(filter(None, self.everyone.tell(refusal)), None):
-            raise StartupError(first)
+        except Exception as error:
+            where = "" if isinstance(error, StartupError) else f"Rank {self.everyone.index} could not start: "
+            self.everyone.tell(where + (str(error) or repr(error)))
+            raise
+        if refusal := next(filter(None, self.everyone.tell(None)), None):
+            raise StartupError(refusal)
 
     def close(self, *, in_collective: bool = False) -> None:
         """NCCL would wait for ranks that may be `in_collective`, so it is left to end with the process."""
-        if self.everyone.handle is not None and not (in_collective and self._device.type == "cuda"):
+        if self._groups and not (in_collective and self.device.type == "cuda"):
             distributed.destroy_process_group()
             # A group's sockets and threads last as long as its handle.
-            for group in (self.everyone, self.replica, self.experts, self.tensor.group):
-                group.handle = None
+            while self._groups:
+                self._groups.pop().handle = None
+
+    def _agree_on_device(self, config: EngineConfig, seat: Seat | None) -> torch.device:
+        with self.together():
+            device = _choose_device(config.device, seat)
+        if len(set(self.everyone.tell(device.type))) > 1:
+            raise StartupError("Some ranks see a GPU and others do not. Give --device cuda or --device cpu.")
+        return device
+
+    def _adopt(self, handle: "distributed.ProcessGroup | None") -> Group:
+        self._groups.append(Group(handle, invariant=self._invariant))
+        return self._groups[-1]
 
     def _divide(self, size: int, backend: str, timeout: timedelta | None = None) -> Group:
         """Divide the group into runs of `size` ranks, and return this rank's."""
@@ -111,7 +123,7 @@ class Ranks:
             return Group(invariant=self._invariant)
         runs = [list(range(first, first + size)) for first in range(0, self.everyone.size, size)]
         handles = [distributed.new_group(run, timeout, backend) for run in runs]  # every rank makes every one
-        return Group(handles[self.everyone.index // size], invariant=self._invariant)
+        return self._adopt(handles[self.everyone.index // size])
 
     def _tensor_parallel(self, group: Group) -> TensorParallel:
         asked = self.everyone.tell(os.environ.get(_SYMMETRIC_MEMORY))
@@ -121,6 +133,17 @@ class Ranks:
                 "use symmetric-memory all-reduce.",
                 _SYMMETRIC_MEMORY,
             )
-        if self.shard.partial_sums and self._device.type == "cuda" and "0" not in asked:
-            return TensorParallel(group, True, open_symmetric_sum(self.replica, self._device))
+        if self.shard.partial_sums and self.device.type == "cuda" and "0" not in asked:
+            return TensorParallel(group, True, open_symmetric_sum(self.replica, self.device))
         return TensorParallel(group, self.shard.partial_sums)
+
+
+def _choose_device(name: str | None, seat: Seat | None) -> torch.device:
+    if name != "cpu" and torch.cuda.is_available():
+        if seat is not None:
+            torch.cuda.set_device(seat.gpu)
+        return torch.device("cuda", torch.cuda.current_device())
+    if name == "cuda":
+        cause = "torch sees no GPU" if torch.version.cuda else "this build of torch has no CUDA"
+        raise StartupError(f"--device cuda cannot be used: {cause}. Use --device cpu, or leave the flag out.")
+    return torch.device("cpu")

@@ -1,0 +1,29 @@
+"""Pads a CPU's steps as a GPU's graphs do. A "graph" here just runs the forward pass again."""
+
+from contextlib import contextmanager
+
+from samebits.workers.execution import warmup
+
+
+def pad_steps(engine, most_rows=None):
+    """Steps of more than `most_rows` stay eager, as long prefills do on a GPU."""
+    runner = engine.runner
+    graphs, begin, capture = runner.graphs, runner.attention.begin, runner.capture
+
+    def keyed(layout, rows):
+        begin(layout, rows)
+        return bool((layout.counts != 1).any())
+
+    def record(token_ids):
+        hidden = graphs._forward(token_ids)
+        return lambda: hidden.copy_(graphs._forward(token_ids)), hidden
+
+    runner.attention.begin, graphs._record = keyed, record
+    if most_rows:
+        runner.capture = lambda batch: len(batch.token_ids) <= most_rows and capture(batch)
+    warmup.run_sizes(runner, capture=True)
+
+
+@contextmanager
+def padded():
+    yield lambda engine: pad_steps(engine, most_rows=32)
