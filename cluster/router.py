@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from contextlib import suppress
 from typing import Any
 
@@ -78,6 +79,7 @@ class Router:
     def describe(self) -> dict[str, Any]:
         return {
             "invariant_routing": self._options.invariant_routing,
+            "failovers": self.failovers,
             "replicas": [replica.describe() for replica in self._replicas],
         }
 
@@ -127,13 +129,7 @@ class Router:
 
     def take_over(self, orphans: list[Ticket]) -> None:
         """The tickets of a group that has ended go on from their next tokens, ahead of all others."""
-        unproven = [ticket for ticket in orphans if ticket.unproven]
-        for ticket in orphans:
-            ticket.crashes += 1
-        if len(unproven) == 1 and unproven[0].suspect:
-            logger.error("%s", _POISON.replace("this request", "one request"))
-            for index, answer in unproven[0].unfinished():
-                unproven[0].absorb(index, Update(answer.request.id, finish_reason="error", error=_POISON))
+        self._blame(orphans)
         if self._on_trial in orphans:
             self._on_trial = None
         orphans = [ticket for ticket in orphans if not ticket.over]
@@ -149,6 +145,18 @@ class Router:
             self._fail_all(self.hopeless)
             self._given_up.set()
         self.dispatch()
+
+    def _blame(self, orphans: list[Ticket]) -> None:
+        """An answer is the same every time, so a request that crashes a group does so at the same token."""
+        unproven = [ticket for ticket in orphans if ticket.unproven]
+        for ticket in unproven if len(unproven) == 1 else []:
+            # A holder that has not worked since the last crash may have been lost in the same event.
+            if ticket.crashes and self._replicas[ticket.holder].worked_at > ticket.crashed_at:
+                logger.error("A request has brought down its replica twice, and is failed.")
+                for index, answer in ticket.unfinished():
+                    ticket.absorb(index, Update(answer.request.id, finish_reason="error", error=_POISON))
+        for ticket in orphans:
+            ticket.crashes, ticket.crashed_at = ticket.crashes + 1, time.monotonic()
 
     def _ready(self) -> list[Replica]:
         return [replica for replica in self._replicas if replica.state == "ready"]

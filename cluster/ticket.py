@@ -24,6 +24,7 @@ class Ticket:
         self.invariant = invariant
         self.rank = self.holder = rank  # the DP ranks that it was sent to first and last
         self.crashes = 0  # of the groups that held it, since its last token
+        self.crashed_at = 0.0
         self.unproven = False  # its holder has sent nothing for it yet
         self._sent = False
         self._unfinished = len(answers)

@@ -1,5 +1,6 @@
 """The front's record of one DP rank: its state, and the answers that it owes. It outlasts restarts."""
 
+import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
@@ -32,6 +33,7 @@ class Replica:
         self.workers: list[Worker] = []
         self.stats: EngineStats | None = None
         self.cache_blocks = 0
+        self.worked_at = 0.0  # when it last started or stepped
         self.requests_served = self.restarts = 0
         self._owed: dict[int, tuple[Ticket, int]] = {}  # by request id: a ticket, and which of its answers
 
@@ -45,7 +47,7 @@ class Replica:
 
     def open(self, send: Callable[[wire.Orders], None], workers: list[Worker], cache_blocks: int) -> None:
         self.restarts += self.state == "restarting"
-        self.state, self.failure = "ready", ""
+        self.state, self.failure, self.worked_at = "ready", "", time.monotonic()
         self._send, self.workers, self.cache_blocks = send, workers, cache_blocks
 
     def close(self, state: State, failure: str) -> list[Ticket]:
@@ -68,7 +70,7 @@ class Replica:
             self._send(wire.Orders(abort=ids))
 
     def absorb(self, step: wire.Step) -> None:
-        self.stats = step.stats
+        self.stats, self.worked_at = step.stats, time.monotonic()
         stopped_here = []
         for update in step.updates:
             if (owed := self._owed.get(update.id)) is None:
