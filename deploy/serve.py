@@ -43,7 +43,8 @@ def build_app(arguments: Mapping[str, Any]) -> serve.Application:
         max_constructor_retry_count=1 + math.ceil(drain_seconds / _GPU_WAIT_SECONDS),
         logging_config={"enable_access_log": False},
     )
-    return deployment.bind(options)
+    application: serve.Application = deployment.bind(options)
+    return application
 
 
 def read_arguments(arguments: Mapping[str, Any]) -> Options:
@@ -104,5 +105,6 @@ def _log_with_serve() -> None:
 def _stay_on_loopback() -> None:
     """Serve opens a replica's gRPC port on every interface, even if Ray is on loopback. It has no flag."""
     name = "add_port_to_grpc_server"
-    if get_node_ip_address() == "127.0.0.1" and (add_port := getattr(serve_replica, name, None)):
-        setattr(serve_replica, name, lambda server, at: add_port(server, at.replace("[::]", "127.0.0.1")))
+    node = get_node_ip_address()  # type: ignore[no-untyped-call]
+    if node == "127.0.0.1" and (add_port := getattr(serve_replica, name, None)):
+        setattr(serve_replica, name, lambda server, at: add_port(server, at.replace("[::]", node)))

@@ -5,7 +5,7 @@ import psutil
 import pytest
 
 from tests.support.checkpoints import tiny_checkpoint
-from tests.support.ray_cluster import start_standing_ray
+from tests.support.ray_cluster import RAY, start_standing_ray
 from tests.support.server import alive, wait_for
 from tests.ways.documented import documented, run
 from tests.ways.ray_serve import ray_serve
@@ -107,7 +107,7 @@ def test_a_redeploy_needs_no_spare_gpu():
     with start_standing_ray(gpus=1) as ray, ray_serve(ray, **tiny()) as application:
         front = application.front()
         [worker] = application.workers()
-        assert worker.environ().get("CUDA_VISIBLE_DEVICES") == "0"
+        wait_for(lambda: "1.0/1.0 GPU" in run([*RAY, "status"], ray)[1], "Ray to show the GPU as taken")
         whole = token_ids(application)
         application.deploy(tiny(max_num_seqs=3))
         application.front(other_than=front)

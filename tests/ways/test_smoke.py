@@ -9,6 +9,9 @@ from samebits import SamebitsError
 from samebits.deploy.cli import main
 from samebits.deploy.endpoint import root_of
 from samebits.deploy.smoke.answers import Answer, first_difference
+from samebits.workers.checkpoints.locate import locate
+from tests.support.checkpoints import SMOLLM2
+from tests.support.server import Server
 from tests.ways.documented import documented, run
 from tests.ways.mock_server import mock_server
 
@@ -139,3 +142,15 @@ def test_smoke_imports_nothing_heavy():
     script = "import sys, samebits.deploy.cli, samebits.deploy.smoke.report; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert not {"fastapi", "numba", "numpy", "ray", "tokenizers", "torch"} & set(loaded)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flag", ["--invariant", "--no-invariant"])
+def test_a_real_model_on_text(capsys, quiet_cli, flag):
+    locate(SMOLLM2, weights=True)
+    with Server(SMOLLM2, flag, "--max-model-len", "128") as server:
+        table = Table(main(["smoke", f"{server.ready().url}/v1"]), capsys.readouterr().out)
+    if flag == "--invariant":
+        assert table.status == 0 and len(table.passed) == 7, table.text
+    else:
+        assert table.status == 1 and {BATCHED, "routing"} <= table.failed, table.text
