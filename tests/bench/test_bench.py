@@ -1,11 +1,12 @@
 import json
 import statistics
+from dataclasses import replace
 
 import pytest
 
 from samebits.deploy.bench import against_transformers
 from samebits.deploy.bench.command import PRESETS, configure
-from samebits.deploy.bench.workloads import WORKLOADS, Workload
+from samebits.deploy.bench.workloads import USUAL, WORKLOADS, Workload
 from samebits.deploy.cli import main
 from samebits.workers.config import EngineConfig
 from samebits.workers.engine import Engine
@@ -17,7 +18,7 @@ from tests.support.checkpoints import FAMILIES, tiny_checkpoint
 def bench(monkeypatch):
     """Runs the command on a tiny model, with workloads to match."""
     monkeypatch.setattr("samebits.deploy.cli._log_to_stderr", lambda: None)
-    for name, workload in zip(WORKLOADS, [(5, 4, 6), (3, 40, 5), (1, 20, 8), (2, 90, 5)], strict=True):
+    for name, workload in zip(USUAL, [(5, 4, 6), (3, 40, 5), (1, 20, 8), (2, 90, 5)], strict=True):
         monkeypatch.setitem(WORKLOADS, name, Workload(*workload))
     model = str(tiny_checkpoint(FAMILIES[0]))
     return lambda *flags: main(["bench", model, "--device", "cpu", "--no-invariant", *map(str, flags)])
@@ -27,7 +28,7 @@ def test_the_table_and_the_file_agree(bench, tmp_path, capsys):
     assert bench("--json", tmp_path / "report.json") == 0
     report = json.loads((tmp_path / "report.json").read_text())
     rows = [line.split() for line in capsys.readouterr().out.splitlines()[-4:]]
-    assert [row[0] for row in rows] == list(report["workloads"]) == list(WORKLOADS)
+    assert [row[0] for row in rows] == list(report["workloads"]) == list(USUAL)
     for row, result in zip(rows, report["workloads"].values(), strict=True):
         assert len(result["runs"]) == 3
         assert result["tokens_per_second"] == statistics.median(result["runs"])
@@ -47,6 +48,16 @@ def test_each_run_sends_fresh_greedy_prompts(bench, monkeypatch):
     assert {(request.sampling.temperature, request.sampling.stop_token_ids) for request in requests} == {
         (0, ())
     }
+
+
+def test_the_sampled_workload_is_seeded_truncated_and_scored(bench, monkeypatch):
+    monkeypatch.setitem(WORKLOADS, "sampled", replace(WORKLOADS["sampled"], requests=2, tokens_out=3))
+    requests, add = [], Engine.add
+    monkeypatch.setattr(
+        Engine, "add", lambda engine, request: requests.append(request) or add(engine, request)
+    )
+    assert bench("--workloads", "sampled", "--runs", 1) == 0
+    assert {(r.sampling.top_p, r.sampling.seed, r.sampling.logprobs) for r in requests} == {(0.95, 42, 5)}
 
 
 def test_a_workload_that_is_too_long_is_left_out_unless_asked_for(bench, capsys, caplog):
