@@ -2,11 +2,9 @@
 
 import gc
 from concurrent import futures
-from functools import partial
 
 import torch
 
-from samebits.workers.checkpoints.locate import locate
 from samebits.workers.config import EngineConfig
 from samebits.workers.execution.runner import Flight
 from samebits.workers.grammars import Grammars
@@ -31,7 +29,7 @@ class Engine:
     """
 
     def __init__(self, config: EngineConfig, seat: Seat | None = None) -> None:
-        self.runner, selection, self.info, self.lockstep = start(config, seat)
+        self.runner, selection, self.info, self.lockstep, folder = start(config, seat)
         capacity = self.runner.attention.capacity
         caching: Caching = "prompts" if selection.decode_differs else "all"
         self.scheduler = Scheduler(
@@ -42,9 +40,7 @@ class Engine:
             caching=caching if config.enable_prefix_caching else "none",
             speculation=config.speculation,
         )
-        self._grammars = Grammars(
-            partial(locate, config.model, weights=False), self.info.vocab_size, self.info.eos_token_ids
-        )
+        self._grammars = Grammars(lambda: folder, self.info.vocab_size, self.info.eos_token_ids)
         self._flight: Flight | None = None
         self._gc_thresholds = gc.get_threshold()
         if self.info.device == "cuda":

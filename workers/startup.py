@@ -2,6 +2,7 @@
 
 import gc
 import logging
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -35,6 +36,7 @@ class Started(NamedTuple):
     selection: Selection
     info: EngineInfo
     lockstep: Lockstep
+    folder: Path  # of the revision that was loaded
 
 
 def start(config: EngineConfig, seat: Seat | None = None) -> Started:
@@ -125,7 +127,7 @@ def _start(config: EngineConfig, ranks: Ranks) -> Started:
         weight_bytes=model.weight_bytes,
         all_reduce=ranks.all_reduce,
     )
-    return Started(runner, selection, info, Lockstep(ranks, expert_steps))
+    return Started(runner, selection, info, Lockstep(ranks, expert_steps), folder)
 
 
 def _capacity(config: EngineConfig, spec: ModelSpec, device: torch.device, block_size: int) -> Capacity:
