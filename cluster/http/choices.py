@@ -24,8 +24,8 @@ class Choices(Protocol):
     def header(self, answers: list[Answer]) -> Json:
         """Fields for the top of the response, or of a stream's first chunk."""
 
-    def choice(self, index: int, answer: Answer) -> Json:
-        """Takes what the answer has gained since the last call."""
+    def choice(self, index: int, answer: Answer, piece: Piece) -> Json:
+        """Give it an answer's pieces in order. It reads nothing of `answer` that still changes."""
 
 
 class _SharedFields:
@@ -41,8 +41,8 @@ class _SharedFields:
         fields: Json = {
             "index": index,
             "logprobs": None,
-            "finish_reason": answer.finish_reason,
-            "stop_reason": answer.stop_reason,
+            "finish_reason": piece.finish_reason,
+            "stop_reason": piece.stop_reason,
         }
         if self._with_ids:
             fields["token_ids"] = piece.token_ids
@@ -81,8 +81,7 @@ class CompletionChoices(_SharedFields):
     def header(self, answers: list[Answer]) -> Json:
         return {}
 
-    def choice(self, index: int, answer: Answer) -> Json:
-        piece = answer.take()
+    def choice(self, index: int, answer: Answer, piece: Piece) -> Json:
         choice = self._fields(index, answer, piece)
         choice["text"] = piece.text
         if piece.first and self._prompt_scored:
@@ -149,8 +148,7 @@ class ChatChoices(_SharedFields):
             header["prompt_logprobs"] = self._prompt_logprobs(answers[0])
         return header
 
-    def choice(self, index: int, answer: Answer) -> Json:
-        piece = answer.take()
+    def choice(self, index: int, answer: Answer, piece: Piece) -> Json:
         choice = self._fields(index, answer, piece)
         message = choice[self._message_key] = {"content": piece.text}
         if piece.first:

@@ -10,7 +10,9 @@ from starlette.types import Receive, Scope, Send
 from samebits.cluster.http.bodies import ChatBody, CompletionBody, StreamOptions
 from samebits.cluster.http.errors import BusyError
 from samebits.cluster.http.service import Service
+from samebits.cluster.ticket import Ticket
 
+READER_PATIENCE = 60.0  # seconds, once its answers are whole
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 
 
@@ -44,6 +46,7 @@ class Generation(Response):
     ) -> None:
         super().__init__()
         self._service, self._door, self._body, self._body_bytes = service, door, body, body_bytes
+        self._ticket: Ticket | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._service.check(self._body)
@@ -51,12 +54,21 @@ class Generation(Response):
             work = asyncio.create_task(self._answer(scope, receive, send))
             departure = asyncio.create_task(_disconnected(receive))
             try:
-                await asyncio.wait([work, departure], return_when=asyncio.FIRST_COMPLETED)
+                await self._wait([work, departure])
             finally:
                 work.cancel()
                 departure.cancel()
             if work.done():
                 work.result()
+
+    async def _wait(self, tasks: list[asyncio.Task[None]]) -> None:
+        """For the first of them. A client that never reads its stream must not keep its place for ever."""
+        overdue = False
+        while True:
+            done, _ = await asyncio.wait(tasks, timeout=READER_PATIENCE, return_when=asyncio.FIRST_COMPLETED)
+            if done or overdue:
+                return
+            overdue = self._ticket is not None and self._ticket.over
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         def write(events: bytes) -> Awaitable[None]:
@@ -65,6 +77,7 @@ class Generation(Response):
         async with self._service.reply(self._body, self._body_bytes) as reply:
             rank = str(reply.ticket.rank)
             if self._body.stream:
+                self._ticket = reply.ticket
                 headers = [*_STREAM_HEADERS, (b"x-samebits-rank", rank.encode())]
                 await send({"type": "http.response.start", "status": 200, "headers": headers})
                 end = await reply.stream(write, self._body.stream_options or StreamOptions())

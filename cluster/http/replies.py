@@ -10,6 +10,7 @@ from msgspec.json import encode
 from samebits.cluster.http.bodies import StreamOptions
 from samebits.cluster.http.choices import Choices, Json
 from samebits.cluster.http.errors import explain
+from samebits.cluster.text.answer import Answer, Piece
 from samebits.cluster.ticket import Ticket
 from samebits.kernels.errors import SamebitsError
 
@@ -39,18 +40,30 @@ class Reply:
         Returns the closing events, which can go out with the end of the response.
         """
         answers, choice_of = self.ticket.answers, self._choices.choice
+        sampling = answers[0].request.sampling
+        scored = sampling.logprobs is not None or sampling.prompt_logprobs is not None
         running_usage = options.include_usage and options.continuous_usage_stats
         start = b"data: " + encode(self._envelope)[:-1] + b',"choices":['
         first = True
+
+        def events(pieces: list[tuple[int, Piece]], end: bytes) -> bytes:
+            nonlocal first
+            written = [
+                start + encode(choice_of(index, answers[index], piece)) + end for index, piece in pieces
+            ]
+            if first and (header := self._choices.header([answers[pieces[0][0]]])):
+                written[0] = written[0].removesuffix(b"}\n\n") + b",%b\n\n" % encode(header)[1:]
+            first = False
+            return b"".join(written)
+
         try:
             async for changed in self.ticket.changes():
+                pieces = [(index, answers[index].take()) for index in changed]
                 end = b'],"usage":%b}\n\n' % encode(self._usage()) if running_usage else b"]}\n\n"
-                events = [start + encode(choice_of(index, answers[index])) + end for index in changed]
-                if first and events:
-                    first = False
-                    if header := self._choices.header([answers[index] for index in changed]):
-                        events[0] = b"%b,%b\n\n" % (events[0][:-3], encode(header)[1:])
-                await write(b"".join(events))
+                if scored and sum(_positions(answers[i], piece) for i, piece in pieces) > _QUICK_LOGPROBS:
+                    await write(await asyncio.to_thread(events, pieces, end))
+                else:
+                    await write(events(pieces, end))
         except SamebitsError as error:  # the status has been sent already
             return _event(bytes(explain(error).body)) + _event(b"[DONE]")
         usage = encode(self._envelope | {"choices": [], "usage": self._usage()})
@@ -58,7 +71,7 @@ class Reply:
 
     def _whole(self) -> bytes:
         answers = self.ticket.answers
-        choices = [self._choices.choice(index, answer) for index, answer in enumerate(answers)]
+        choices = [self._choices.choice(index, each, each.take()) for index, each in enumerate(answers)]
         header = self._choices.header(answers)
         return encode(self._envelope | header | {"choices": choices, "usage": self._usage()})
 
@@ -75,6 +88,10 @@ class Reply:
             "total_tokens": prompt_tokens + completion_tokens,
             "prompt_tokens_details": {"cached_tokens": cached_tokens},
         }
+
+
+def _positions(answer: Answer, piece: Piece) -> int:
+    return len(piece.logprobs) + piece.first * len(answer.prompt_logprobs)
 
 
 def _event(data: bytes) -> bytes:

@@ -20,6 +20,8 @@ class Piece:
     token_ids: list[int]
     logprobs: list[TokenLogprobs]  # empty unless they were asked for
     offsets: list[int]  # where each token starts in the answer's text
+    finish_reason: FinishReason | None
+    stop_reason: str | int | None
 
 
 class Answer:
@@ -77,10 +79,9 @@ class Answer:
         start = self._taken_tokens or 0
         token_ids = self.token_ids[start:]
         offsets = self._detokenizer.offsets[start:] if self._detokenizer else [0] * len(token_ids)
-        first = self._taken_tokens is None
-        piece = Piece(first, self._untaken_text, token_ids, self.logprobs[start:], offsets)
+        first, text, logprobs = self._taken_tokens is None, self._untaken_text, self.logprobs[start:]
         self._untaken_text, self._taken_tokens = "", len(self.token_ids)
-        return piece
+        return Piece(first, text, token_ids, logprobs, offsets, self.finish_reason, self.stop_reason)
 
     def _write(self, detokenizer: Detokenizer, finish_reason: FinishReason | None) -> str | None:
         """Turns the new tokens into text, and returns the stop string that it met."""

@@ -11,7 +11,7 @@ from contextlib import suppress
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-_STACK_BYTES = 512 * 2**10
+_STACK_BYTES = 1536 * 2**10  # a thread has 8 MiB by default, and 2 MiB under `ulimit -s unlimited`
 _MEMORY_BYTES = 2 * 2**30
 
 

@@ -26,13 +26,21 @@ def build_grammar(
     for schema in turn.tools.schemas.values() if turn.tools else ():
         _check_depth(schema, "tools")
     content = None if wish is None else _content(wish)
-    if (spelled := turn.grammar(content, {})) is None:
-        return None
     param = "tools" if turn.tools and (content is None or turn.tools.required) else _PARAM
+    try:
+        spelled = turn.grammar(content, {})
+    except TypeError as error:
+        raise RequestError(f"A schema may hold only what JSON can: {error}.", param) from None
+    if spelled is None:
+        return None
     if tokenizer is None:
         raise RequestError("Structured output needs a tokenizer. Leave out --skip-tokenizer-init.", param)
     at_most(MAX_GRAMMAR_CHARACTERS, len(spelled), "characters of schema or grammar", param)
-    if fault := _trial(spelled):
+    try:
+        fault = _trial(spelled)
+    except subprocess.TimeoutExpired:  # not remembered, since the machine may have been busy
+        fault = f"it takes over {_TRIAL_SECONDS} seconds to compile. Simplify it."
+    if fault:
         raise RequestError(f"`{param}` cannot be enforced: {fault}", param)
     return turn.grammar(content, tokenizer.added_ids)
 
@@ -101,10 +109,7 @@ def _nests(value: object) -> bool:
 def _trial(grammar: str) -> str:
     """What is wrong with the grammar, if anything."""
     command = [sys.executable, "-P", str(_TRIAL)]
-    try:
-        trial = subprocess.run(command, input=grammar.encode(), capture_output=True, timeout=_TRIAL_SECONDS)
-    except subprocess.TimeoutExpired:
-        return f"it takes over {_TRIAL_SECONDS} seconds to compile. Simplify it."
+    trial = subprocess.run(command, input=grammar.encode(), capture_output=True, timeout=_TRIAL_SECONDS)
     if trial.returncode < 0:
         return "it is too large, or its references run too deep, to compile. Simplify it."
     if trial.returncode:

@@ -40,6 +40,7 @@ class Tokenizer:
         self._spell = _spelling(self._inner.decoder)
         added = self._inner.get_added_tokens_decoder()
         self._bytes = {token_id: token.content.encode() for token_id, token in added.items()}
+        self._names: dict[int, str] = {}
         self.added_ids = {token.content: token_id for token_id, token in added.items()}
         self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
         self.config: dict[str, Any] = {}
@@ -89,11 +90,14 @@ class Tokenizer:
 
     def token_text(self, token_id: int) -> str:
         """A name for the token. A part of a character is written as OpenAI writes it."""
-        raw = self.token_bytes(token_id)
-        try:
-            return raw.decode() or numbered(token_id)
-        except UnicodeDecodeError:
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
+        if (name := self._names.get(token_id)) is None:
+            raw = self.token_bytes(token_id)
+            try:
+                name = raw.decode() or numbered(token_id)
+            except UnicodeDecodeError:
+                name = "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
+            self._names[token_id] = name
+        return name
 
     def _missing_bos(self) -> list[int]:
         """DeepSeek asks for a first token in tokenizer_config.json, and its tokenizer.json adds none."""

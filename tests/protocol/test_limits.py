@@ -2,6 +2,8 @@
 
 import json
 import logging
+import select
+import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -9,10 +11,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from samebits.cluster.http import metrics
+from samebits.cluster.http import generation, metrics
 from samebits.cluster.text import grammars
 from samebits.workers.messages import Update
 from tests.protocol.puppet import EOS, raw_post
+from tests.protocol.streams import events, joined, without_blanks
 from tests.support.server import wait_for
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -90,6 +93,16 @@ def test_requests_at_the_limits_pass(puppet):
     for body in ({"prompt": "Hi"} | edge | with_schema(nested(63)), {"prompt": [[1]] * 2048, "n": 2}):
         assert puppet.http.post("/v1/completions", json=body).status_code == 200
     assert len(puppet.requests) == 1 + 4096
+
+
+def test_a_schemas_reference_is_never_fetched(puppet):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        schema = {"$ref": f"http://127.0.0.1:{listener.getsockname()[1]}/schema.json"}
+        assert (
+            puppet.http.post("/v1/completions", json={"prompt": "Hi"} | with_schema(schema)).status_code
+            == 400
+        )
+        assert select.select([listener], [], [], 0)[0] == []
 
 
 @pytest.mark.parametrize("tools", [[{"function": {"name": "a b"}}], [{"function": {"name": "a"}}] * 2, [{}]])
@@ -182,6 +195,21 @@ def test_a_client_that_stops_reading_gets_few_large_events_and_loses_nothing(pup
     sizes = [len(json.loads(line[6:])["choices"][0]["token_ids"]) for line in lines]
     assert sum(sizes) == count
     assert max(sizes) > count / 2  # what the socket had no room for waited as tokens, and not as events
+
+
+def test_a_client_that_never_reads_loses_its_place(puppet, monkeypatch):
+    monkeypatch.setattr(generation, "READER_PATIENCE", 0.05)
+    puppet.script = [100] * 20_000
+    body = {"prompt": "Hi", "max_tokens": 20_000, "stream": True, "logprobs": 1}
+    with raw_post(puppet.address, "/v1/completions", body):
+        wait_for(lambda: puppet.requests and not puppet.app.state.door.inside, "its place to be freed")
+
+
+def test_a_stream_with_many_logprobs_at_once_is_whole(puppet):
+    puppet.script, puppet.sizes = list(range(100, 1300)), [600]
+    body = {"prompt": "Hi", "max_tokens": 1200, "logprobs": 1}
+    [streamed] = joined(events(puppet.http.post("/v1/completions", json=body | {"stream": True})))
+    assert streamed == without_blanks(puppet.http.post("/v1/completions", json=body).json()["choices"][0])
 
 
 def scrape(puppet):
