@@ -8,29 +8,35 @@ if TYPE_CHECKING:
     from samebits.deploy.llm import LLM
     from samebits.deploy.outputs import CompletionOutput, Logprob, RequestOutput
     from samebits.kernels.errors import RequestError, SamebitsError, StartupError
+    from samebits.workers.training.model import TrainableModel
+    from samebits.workers.training.packing import PackedBatch
 
 # Loaded on first use: every module of the package passes through here, and `LLM` imports torch.
 _HOMES = {
     "LLM": "deploy.llm",
     "CompletionOutput": "deploy.outputs",
     "Logprob": "deploy.outputs",
+    "PackedBatch": "workers.training.packing",
     "RequestError": "kernels.errors",
     "RequestOutput": "deploy.outputs",
     "SamebitsError": "kernels.errors",
     "SamplingParams": "cluster.text.params",
     "StartupError": "kernels.errors",
     "StructuredOutputsParams": "cluster.text.params",
+    "TrainableModel": "workers.training.model",
 }
 __all__ = [
     "LLM",
     "CompletionOutput",
     "Logprob",
+    "PackedBatch",
     "RequestError",
     "RequestOutput",
     "SamebitsError",
     "SamplingParams",
     "StartupError",
     "StructuredOutputsParams",
+    "TrainableModel",
 ]
 
 

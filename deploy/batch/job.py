@@ -97,7 +97,11 @@ class Job:
     async def _answer(self, request: Request, respond: Respond, origin: Origin) -> None:
         if (seed := request.body.get("seed")) is None:
             seed = _seed_of(request)
-        status, body = await respond(request.url, request.body | {"seed": seed})
+        try:
+            status, body = await respond(request.url, request.body | {"seed": seed})
+        except Exception as fault:  # or this line would stop every run of the batch
+            logger.exception("Line %d met an error of samebits' own.", request.line)
+            status, body = 500, {"error": {"message": repr(fault), "type": "server_error", "code": None}}
         if status == 200:
             self._ledger.settle(request.line, self._output.append(answer_line(request, origin, seed, body)))
             self.answered += 1

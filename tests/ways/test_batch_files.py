@@ -126,6 +126,7 @@ BAD_LINES = {
     "cannot be read": b'{"a":' + b"[" * 20_000,
     "over 30,000": json.dumps(entry("long", "x" * 70_000)).encode(),
     "already used on line 1": json.dumps(entry("first", "other")).encode(),
+    "KeyError": json.dumps(entry("bug") | {"body": {}}).encode(),
     "No.": json.dumps(entry("refused", status=400)).encode(),
 }
 
