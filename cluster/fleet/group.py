@@ -101,9 +101,9 @@ class Group:
         self._serving = False
         for task in self._tasks:
             task.cancel()
+        self._sockets.close()
         for actor in self._actors if ray.is_initialized() else []:
             ray.kill(actor)
-        self._sockets.close()
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
         self._tasks.append(asyncio.create_task(work))

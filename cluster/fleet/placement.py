@@ -1,6 +1,7 @@
 """Room on the Ray cluster: a placement group for each replica, with a bundle for each of its ranks."""
 
 import asyncio
+import logging
 import os
 import time
 from typing import Any
@@ -15,8 +16,10 @@ from samebits.cluster.fleet.plan import Nodes, claim_for
 from samebits.kernels.errors import StartupError
 from samebits.workers.config import EngineConfig
 
-# Ray's figures lag, so a request that stays pending is made again, perhaps with the other strategy.
-_ASK_AGAIN_SECONDS = 5
+logger = logging.getLogger(__name__)
+
+# Ray's figures lag and change, so the strategy of a request that stays pending is chosen again.
+_RECONSIDER_SECONDS = 5
 
 
 class Placement:
@@ -28,24 +31,27 @@ class Placement:
 
     async def reserve(self, replica: int, patience: float) -> None:
         """On one node if any has the room."""
-        deadline = time.monotonic() + patience
         bundles: list[dict[str, float]] = [{self.claim.resource: self.claim.amount}] * self._size
+        began, strategy, announced = time.monotonic(), None, False
         while True:
             if not ray.is_initialized():  # Ray would start a new cluster, with its own defaults
                 raise StartupError("Ray was shut down while samebits was using it.")
             fits = max(self.claim.room(_free()), default=0) >= self._size
-            self._held[replica] = ray.util.placement_group(bundles, "STRICT_PACK" if fits else "PACK")
+            if strategy != (strategy := "STRICT_PACK" if fits else "PACK"):
+                self.release(replica)
+                self._held[replica] = ray.util.placement_group(bundles, strategy)
             if nodes := await _granted(self._held[replica]):
                 self._nodes[replica] = nodes
                 return
-            self.release(replica)
-            if time.monotonic() > deadline:
-                resource, free = self.claim.resource, ray.available_resources()
+            need = f"Replica {replica} needs {self._size * self.claim.amount:g} free {self.claim.resource}s"
+            if time.monotonic() - began > patience:
                 raise StartupError(
-                    f"Replica {replica} needs {self._size * self.claim.amount:g} {resource}s, and after "
-                    f"{patience:g} s Ray has {free.get(resource, 0):g} free. Stop what holds the others "
-                    "(see `ray status`), or add nodes."
+                    f"{need}, and Ray has not found them in {patience:g} s. Stop what holds them (see "
+                    "`ray status`), or add nodes."
                 )
+            if not announced:
+                logger.info("%s, and waits for Ray to find them.", need)
+                announced = True
 
     def release(self, replica: int) -> None:
         if (held := self._held.pop(replica, None)) is not None and ray.is_initialized():
@@ -74,8 +80,8 @@ class Placement:
 
 async def _granted(request: PlacementGroup) -> list[str] | None:
     """Each bundle's node."""
-    deadline = time.monotonic() + _ASK_AGAIN_SECONDS
-    while time.monotonic() < deadline:
+    deadline = time.monotonic() + _RECONSIDER_SECONDS
+    while time.monotonic() < deadline and ray.is_initialized():
         if (entry := ray.util.placement_group_table(request))["state"] == "CREATED":
             return list(entry["bundles_to_node_id"].values())
         await asyncio.sleep(0.05)

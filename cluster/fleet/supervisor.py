@@ -91,9 +91,9 @@ class Supervisor:
         """Returns the last failure, unless the group serves again."""
         failure = None
         for attempt in range(_ATTEMPTS):
-            self._retire(number)
-            await asyncio.sleep(pause(troubles + attempt))
             try:
+                self._retire(number)
+                await asyncio.sleep(pause(troubles + attempt))
                 for replica in self._members(number):  # a lost node may take long to be replaced
                     await self._charter.placement.reserve(replica.rank, math.inf)
                 group = self._new_group(number)

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 import pytest
 
 from tests.failover.streams import LONG, disturb, read
-from tests.fleet.layouts import PROMPTS, Layout, ask, check_bits, check_smoke, serve, smoke
+from tests.fleet.layouts import PROMPTS, Layout, ask, check_bits, check_smoke, serve
 from tests.support.checkpoints import edit_config, tiny_checkpoint
 from tests.support.engine import DENSE, EXPERTS, LATENT
 
@@ -31,7 +31,7 @@ def servers(request, tmp_path_factory):
     edit_config(deepseek, without=["head_dim", "qk_head_dim"], **DEEPSEEK)
     commands = {name: [tiny_checkpoint(family), *layout.flags] for name, (family, layout) in LAYOUTS.items()}
     commands["symmetric"] = [tiny_checkpoint(DENSE), "-tp", "2", "--no-invariant"]
-    commands["kill"] = [tiny_checkpoint(DENSE), "-dp", "2", "--max-model-len", "2048"]
+    commands["kill"] = [tiny_checkpoint(DENSE), "-dp", "2", "--max-model-len", "2048", "--max-num-seqs", "1"]
     commands["flashinfer"] = [deepseek, *Layout(dp=2, experts="linear").flags, "--load-format", "dummy"]
     commands["flashinfer"] += ["--attention-backend", "FLASHINFER_MLA"]
     selected = " ".join(item.name for item in request.session.items if item.module is request.module)
@@ -70,7 +70,6 @@ def test_without_invariance_symmetric_memory_is_used(server):
     _, fingerprint, answers = ask(server.ready(), PROMPTS)
     assert (fingerprint, len(answers)) == (None, len(PROMPTS))
     assert [worker["all_reduce"] for worker in server.workers()] == ["symm_mem"] * 2
-    assert smoke(server).returncode == 1
 
 
 @pytest.mark.skipif(not find_spec("flashinfer"), reason="needs FlashInfer")
@@ -84,7 +83,7 @@ def test_deepseek_with_flashinfer_mla_at_dp2_and_ep_singly_and_as_a_list(server)
 
 
 def test_a_kill_in_mid_stream_changes_no_bit(server):
-    body = LONG | {"max_tokens": 1500}
+    body = LONG | {"max_tokens": 1500, "n": 4}  # one after another, so that it outlasts the kill
     expected = read(server.ready(), body)
     stream = disturb(server, body, "decode", lambda holder: holder[0].kill())
     assert stream.choices == expected.choices

@@ -41,8 +41,8 @@ def test_a_layout_gives_the_bits_of_one_rank(standing_ray, family, layout):
         check_bits(server, model, layout)
         check_smoke(server)
 
-        if layout.dp > 1:  # whatever the routing, a request that needs no invariance may go anywhere
-            assert {ask(server, PROMPTS[0], invariant=False)[0] for _ in range(64)} == set(range(layout.dp))
+        least_used = min(server.replicas(), key=lambda replica: replica["requests_served"])
+        assert ask(server, PROMPTS[0], invariant=False)[0] == least_used["rank"]
         workers, cores = server.workers(), len(psutil.Process().cpu_affinity())
         assert {worker["threads"] for worker in workers} == {max(1, min(cores, 64) // len(workers))}
         processes = [psutil.Process(worker["pid"]) for worker in workers]
