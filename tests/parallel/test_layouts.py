@@ -6,7 +6,13 @@ import numpy as np
 import pytest
 import torch
 
+from samebits.kernels.sets import kernel_set
+from samebits.workers.config import EngineConfig
 from samebits.workers.messages import Sampling
+from samebits.workers.models.load import load_model
+from samebits.workers.models.spec import read_spec
+from samebits.workers.parallel.layout import shard_of
+from samebits.workers.parallel.seat import Seat
 from tests.parallel.padding import padded
 from tests.parallel.workload import REQUESTS, alone, copy_with, prompt_error, reference, request
 from tests.support.checkpoints import FAMILIES, read_tensors, tiny_checkpoint
@@ -21,7 +27,7 @@ def slow(*values):
 
 
 def bytes_held(family, tp, ranks, spread):
-    """What the average rank should hold of a bf16 checkpoint, worked out from the tensors' names."""
+    """What a rank should hold of a bf16 checkpoint, worked out from the tensors' names."""
     whole = ("norm.", ".mlp.gate.", ".gate.weight", ".router.", "q_a_proj", "kv_a_proj")
     total = 0
     for name, tensor in read_tensors(tiny_checkpoint(family)).items():
@@ -56,11 +62,20 @@ def test_a_layout_gives_the_bits_of_one_rank(crew, family, tp, dp, options):
         assert front.run(*[REQUESTS] * dp) == [expected] * dp
     assert {(each.fingerprint, each.all_reduce) for each in front.infos} == {(info.fingerprint, "off")}
     assert all(stats.graph_replays > 0 for stats in front.stats) == ("around" in options)
-    held = [each.weight_bytes for each in front.infos]
-    assert max(held) < info.weight_bytes
-    if not family.endswith("fp8"):
-        # The CPU's kernels pad a matrix to whole panels.
-        assert 1 <= np.mean(held) / bytes_held(family, tp, tp * dp, dp > 1) < 1.05
+    # Not exact, because the CPU's kernels pad each matrix to whole panels.
+    assert all(each.weight_bytes < info.weight_bytes * 0.6 for each in front.infos)
+
+
+@pytest.mark.parametrize(("tp", "dp"), [(8, 1), (2, 4)])
+@pytest.mark.parametrize("family", ["granitemoe", "deepseek_v3", "mixtral"])
+def test_each_rank_holds_exactly_its_share(family, tp, dp):
+    folder, unpadded = tiny_checkpoint(family), kernel_set(torch.device("meta"), invariant=False)
+    config = EngineConfig(
+        model=family, tensor_parallel_size=tp, data_parallel_size=dp, enable_expert_parallel=dp > 1
+    )
+    shards = [shard_of(config, Seat(*divmod(rank, tp), "", 0)) for rank in range(tp * dp)]
+    models = [load_model(read_spec(folder), folder, unpadded, dummy=False, shard=shard) for shard in shards]
+    assert {model.weight_bytes for model in models} == {bytes_held(family, tp, tp * dp, dp > 1)}
 
 
 def test_dummy_weights_and_an_uneven_vocabulary_are_the_same_on_every_layout(crew, tmp_path):

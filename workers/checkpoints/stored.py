@@ -40,7 +40,7 @@ class StoredWeights:
         """From the headers alone, refuse a checkpoint that lacks a needed tensor or has an unknown one."""
         used, rounded = set(), set()
         for part, dtype in needed:
-            place = self._place(part)
+            place = self.place(part)
             stored = self._check_tensor(place, fp8=self._fp8 and len(part.shape) > 1)
             used.add(place.name)
             if stored == _FP8:
@@ -57,7 +57,7 @@ class StoredWeights:
             logger.info("Casting %s weights to bf16.", " and ".join(sorted(rounded)))
 
     def is_fp8(self, part: Rows) -> bool:
-        return bool(self._tensors[self._place(part).name].get_dtype() == _FP8)
+        return bool(self._tensors[self.place(part).name].get_dtype() == _FP8)
 
     def read(self, parts: Sequence[Rows], dtype: torch.dtype) -> Tensor:
         def rows(place: Place, span: range) -> Tensor:
@@ -76,13 +76,13 @@ class StoredWeights:
 
     def _gather(self, parts: Sequence[Rows], out: Tensor, rows: Callable[[Place, range], Tensor]) -> Tensor:
         for part, target in zip(parts, torch.split(out, [len(part.span) for part in parts]), strict=True):
-            place, span = self._place(part), part.span
+            place, span = self.place(part), part.span
             values = rows(place, range(span.start + place.first_row, span.stop + place.first_row, span.step))
             # Casting on the host gives every device the same bits.
             target.copy_(values.to(out.dtype).reshape(target.shape), non_blocking=True)
         return out
 
-    def _place(self, part: Rows) -> Place:
+    def place(self, part: Rows) -> Place:
         return self._spelling.place(part, self._experts)
 
     def _slice(self, place: Place, start: int, stop: int) -> Tensor:

@@ -144,6 +144,16 @@ class Layer:
     next_gain: Tensor  # the next layer's first, or the final one
 
 
+def scale_rows(x: Tensor, factor: float) -> Tensor:
+    return x.float().mul_(factor).bfloat16()
+
+
+def head_logits(kernels: KernelSet[Any], hidden: Tensor, head: Matrix, scale: float) -> Tensor:
+    logits = kernels.linear(hidden, head, torch.float32)
+    # Never a divide: by a scalar, torch divides on a CPU and multiplies by the reciprocal on a GPU.
+    return logits if scale == 1 else logits.mul_(scale)
+
+
 @dataclass(frozen=True)
 class Model:
     spec: ModelSpec
@@ -155,6 +165,7 @@ class Model:
     tensor: TensorParallel
     digest: Digest  # of this rank's weights, as are the bytes
     weight_bytes: int
+    scale_rows: Callable[[Tensor, float], Tensor] = scale_rows  # a trainer gives its own
 
     @property
     def weights_digest(self) -> str:
@@ -166,7 +177,7 @@ class Model:
         tensor = self.tensor
         residual = tensor.embed(kernels, self.embedding, token_ids, self.spec.vocab_size)
         if multipliers.embedding != 1:
-            residual = residual.float().mul_(multipliers.embedding).bfloat16()
+            residual = self.scale_rows(residual, multipliers.embedding)
         x = kernels.norm(residual, self.first_gain, epsilon)
         for layer in self.layers:
             x = tensor.join(layer.attend(kernels, x, attention))
@@ -179,7 +190,5 @@ class Model:
 
     def logits(self, hidden: Tensor) -> Tensor:
         """fp32 [rows, vocabulary]."""
-        logits = self.kernels.linear(hidden, self.head, torch.float32)
-        # Never a divide: by a scalar, torch divides on a CPU and multiplies by the reciprocal on a GPU.
-        scale = self.spec.multipliers.logits
-        return self.tensor.join_logits(logits if scale == 1 else logits.mul_(scale), self.spec.vocab_size)
+        logits = head_logits(self.kernels, hidden, self.head, self.spec.multipliers.logits)
+        return self.tensor.join_logits(logits, self.spec.vocab_size)

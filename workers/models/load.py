@@ -60,9 +60,19 @@ def load_model(
     if dummy:
         source = DummyWeights(kernels.device, fp8=spec.uses_fp8)
     else:
-        source = _open_checked(spec, folder, shard, kernels.device)
+        source = open_checked(spec, folder, shard, kernels.device)
     reader = WeightReader(describe_weights(spec, shard), source, kernels)
+    return build_model(spec, reader, kernels, shard, tensor, exchange)
 
+
+def build_model(
+    spec: ModelSpec,
+    reader: WeightReader,
+    kernels: KernelSet[Any],
+    shard: Shard = UNCUT,
+    tensor: TensorParallel = ALONE,
+    exchange: ExpertExchange | None = None,
+) -> Model:
     embedding = reader.bf16_matrix("embedding")
     head = embedding if spec.tied_embeddings else reader.matrix("head")
     gains = [reader.vector(f"{layer}.attention_gain") for layer in range(spec.layers)]
@@ -72,7 +82,7 @@ def load_model(
     return Model(spec, kernels, embedding, gains[0], layers, head, tensor, reader.digest, reader.nbytes)
 
 
-def _open_checked(spec: ModelSpec, folder: Path, shard: Shard, device: torch.device) -> StoredWeights:
+def open_checked(spec: ModelSpec, folder: Path, shard: Shard, device: torch.device) -> StoredWeights:
     stored = StoredWeights(
         folder, device, experts=spec.experts.count if spec.experts else 0, fp8=spec.uses_fp8
     )

@@ -40,7 +40,7 @@ class WeightReader:
     def bf16_matrix(self, name: str, *, transposed: bool = False) -> Matrix:
         weight = self._weights[name]
         runs = [
-            _dequantize(*self._read_fp8(list(parts))) if fp8 else self._read(list(parts), torch.bfloat16)
+            dequantize(*self._read_fp8(list(parts))) if fp8 else self._read(list(parts), torch.bfloat16)
             for fp8, parts in groupby(weight.parts, self._source.is_fp8)
         ]
         values = _shaped(torch.cat(runs) if len(runs) > 1 else runs[0], weight)
@@ -70,7 +70,7 @@ def _shaped(values: Tensor, weight: Weight) -> Tensor:
     return values if weight.stack is None else values.view(weight.stack, -1, values.shape[1])
 
 
-def _dequantize(values: Tensor, scales: Tensor) -> Tensor:
+def dequantize(values: Tensor, scales: Tensor) -> Tensor:
     """bf16(fp32(q) * scale), a block of columns at a time so that the whole is never held in fp32."""
     result = torch.empty_like(values, dtype=torch.bfloat16)
     for block in range(scales.shape[1]):
