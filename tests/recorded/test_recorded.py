@@ -7,16 +7,16 @@ import pytest
 import torch
 
 from tests.recorded import record
-from tests.recorded.recording import REAL_MODELS, compute
+from tests.recorded.recording import compute
+from tests.support.checkpoints import FAMILIES
 
 ANSWERS = Path(__file__).with_name("answers")
-NAMES = sorted(path.stem for path in ANSWERS.glob("*.json"))
-CASES = [pytest.param(name, marks=[pytest.mark.slow] if name == "granite" else []) for name in NAMES]
+NAMES = ["smollm2", *FAMILIES]
 
 
 def read(name):
     recorded = json.loads((ANSWERS / f"{name}.json").read_text())
-    assert recorded["device"].startswith("NVIDIA") and recorded["graph_replays"] > 0
+    assert recorded["device"].startswith("NVIDIA H100") and recorded["graph_replays"] > 0
     return recorded
 
 
@@ -27,20 +27,20 @@ def check(recorded, **options):
     return stats
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", NAMES)
 def test_a_cpu_computes_the_recorded_bits(name):
     check(read(name), device="cpu")
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("eager", [False, True])
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", NAMES)
 def test_a_gpu_computes_the_recorded_bits(name, eager):
     stats = check(read(name), device="cuda", enforce_eager=eager)
     assert (stats.graph_replays == 0) == eager
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if name not in REAL_MODELS])
+@pytest.mark.parametrize("name", FAMILIES)
 def test_control_stock_kernels_compute_other_bits(name):
     recorded = read(name)
     _, answers, _ = compute(name, recorded["waves"], device="cpu", invariant=False)
