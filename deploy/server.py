@@ -1,6 +1,7 @@
 """`samebits serve`: a port, Ray, the replicas and uvicorn, started in that order."""
 
 import asyncio
+import gc
 import ipaddress
 import logging
 import os
@@ -69,6 +70,7 @@ async def _run(prepared: Prepared, listener: socket.socket) -> None:
                     timeout_graceful_shutdown=3,
                 )
             )
+            gc.freeze()  # or a full collection walks all of Ray's and FastAPI's objects while streams wait
             http = asyncio.create_task(server.serve([listener]))
             host, port = listener.getsockname()[:2]
             logger.info("Serving %s at http://%s:%d/v1", name, f"[{host}]" if ":" in host else host, port)

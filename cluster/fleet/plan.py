@@ -44,9 +44,10 @@ def claim_for(config: EngineConfig, share_gpu: bool, total: Nodes, free: Nodes) 
 
 
 def _cpu_claim(ranks: int, total: Nodes, free: Nodes) -> Claim:
-    """A core for each rank. Where there are too few, ranks share them."""
+    """A core for each rank, which spreads them over the nodes. Where there are too few, ranks share them."""
     for nodes in (free, total):
-        claim = Claim("CPU", 1)
+        # On a single node there is nothing to choose, and a whole core would only keep a second model out.
+        claim = Claim("CPU", 1 if len(total) > 1 else _LEAST_SHARE)
         while claim.amount >= _LEAST_SHARE:
             if sum(claim.room(nodes)) >= ranks:
                 return claim

@@ -17,14 +17,15 @@ def claim(nodes, tp=1, dp=1, *, free=None, share=False, device=None):
 def test_a_rank_takes_a_gpu_if_ray_has_any():
     assert claim([GPU_NODE] * 2, tp=2, dp=2) == Claim("GPU", 1)
     assert claim([GPU_NODE], tp=2, free=[{}]) == Claim("GPU", 1)  # busy ones are waited for
-    assert claim([GPU_NODE], tp=2, device="cpu") == Claim("CPU", 1)
+    assert claim([GPU_NODE] * 2, tp=2, device="cpu") == Claim("CPU", 1)
     assert claim([GPU_NODE], tp=3, share=True).room([{"GPU": 1}]) == [3]
 
 
-def test_ranks_share_cores_only_when_there_are_too_few():
-    assert claim([CPU_NODE], tp=2) == Claim("CPU", 1)
-    assert claim([CPU_NODE], tp=2, free=[{"CPU": 1}]) == Claim("CPU", 0.5)
-    assert claim([CPU_NODE], tp=8) == Claim("CPU", 0.25)
+def test_ranks_share_cores_when_there_are_too_few_or_there_is_one_node():
+    assert claim([CPU_NODE] * 2, tp=4) == Claim("CPU", 1)
+    assert claim([CPU_NODE] * 2, tp=4, free=[{"CPU": 1}] * 2) == Claim("CPU", 0.5)
+    assert claim([CPU_NODE] * 2, tp=16) == Claim("CPU", 0.25)
+    assert claim([CPU_NODE], tp=2) == Claim("CPU", 1 / 16)
 
 
 def test_too_few_devices_is_an_error_that_says_what_would_work():
