@@ -39,7 +39,6 @@ def _heads(count: int, size: int) -> Constants:
 class _Phase:
     """The jobs of the sequences that have one token in a step, or of those that have more."""
 
-    tile: AttentionTile
     walk: softmax_walk.Walk
     job_span: Tensor
 
@@ -72,8 +71,8 @@ class _TritonPaged(PagedAttention):
         )
         most_blocks = capacity.sequences * ceil_div(capacity.length, capacity.block_size)
         self._step = self._integers(_HEADER + 2 * capacity.tokens + most_blocks + most_jobs * len(work.Field))
-        self._decode = _Phase(decode_tile, decode_walk, self._step[: _HEADER // 2])
-        self._prefill = _Phase(prefill_tile, self._walk(prefill_tile), self._step[_HEADER // 2 : _HEADER])
+        self._decode = _Phase(decode_walk, self._step[: _HEADER // 2])
+        self._prefill = _Phase(self._walk(prefill_tile), self._step[_HEADER // 2 : _HEADER])
         self._places = self._step[_HEADER:]
         self._prefilling = False
 
@@ -94,11 +93,11 @@ class _TritonPaged(PagedAttention):
 
         decoding = layout.counts == 1
         self._prefilling = not decoding.all()
-        decode = work.whole_jobs(layout, decoding, self._group, self._decode.tile.lanes)
+        decode = work.whole_jobs(layout, decoding, self._group, self._decode.walk.lanes)
         decode = work.split_long_jobs(decode, self._jobs_at_once, len(self._partials))
         prefill = decode[:0]
         if self._prefilling:
-            prefill = work.whole_jobs(layout, ~decoding, self._group, self._prefill.tile.lanes)
+            prefill = work.whole_jobs(layout, ~decoding, self._group, self._prefill.walk.lanes)
         tables_at = _HEADER + places.size
         jobs_at = tables_at + layout.blocks.size
         for jobs in (decode, prefill):
@@ -123,7 +122,7 @@ class _TritonPaged(PagedAttention):
         cache = self.cache[layer].flatten(0, -2)
 
         def run(phase: _Phase, programs: int, partials: Tensor | None) -> None:
-            walk = phase.walk
+            walk, tile = phase.walk, attention_tile(self.shape, decode=phase is self._decode, rows=rows)
             parts = [
                 TensorDescriptor.from_tensor(cache, [KEY_TILE, width]) if walk.by_tma else cache
                 for width in (walk.padded_size, walk.extra)
@@ -134,15 +133,15 @@ class _TritonPaged(PagedAttention):
                 (walk.kv_heads, min(programs, _MAX_GRID_HEIGHT)),
                 *(queries, extra_queries, parts[0], parts[1] if walk.extra else None, self._step),
                 *(phase.job_span, partials, self._arrivals, out, Constants(walk)),
-                num_warps=phase.tile.warps,
-                num_stages=phase.tile.stages,
+                num_warps=tile.warps,
+                num_stages=tile.stages,
             )
 
         sequences = min(rows, self.capacity.sequences)
         if self._prefilling:
-            jobs = ceil_div(rows * self._group, self._prefill.tile.lanes)
+            jobs = ceil_div(rows * self._group, self._prefill.walk.lanes)
             run(self._prefill, jobs + min(sequences, self._jobs_at_once), None)
-        jobs = sequences * ceil_div(self._group, self._decode.tile.lanes)
+        jobs = sequences * ceil_div(self._group, self._decode.walk.lanes)
         run(self._decode, max(jobs, min(32 * jobs, 4 * self._jobs_at_once)), self._partials)
         return out
 

@@ -22,6 +22,7 @@ from samebits.kernels.cuda.vocabulary import (
     load_logits,
     logit_of,
     rank_key,
+    real_weight_of,
     top_p_weight,
     weight_of,
 )
@@ -36,7 +37,7 @@ _SQRT_2 = tl.constexpr(arithmetic.SQRT_2)
 _LOG_TERMS = tl.constexpr(arithmetic.LOG_TERMS)
 _MIX_STEP, _MIX_FIRST, _MIX_SECOND = map(tl.constexpr, (arithmetic.MIX_STEP, *arithmetic.MIX_MULTIPLIERS))
 
-# A row's inverse temperature, and the least weight and the last key of a token that is still in.
+# A row's inverse temperature, the least weight that is still in, and the last such token's logit and id.
 Shaping: TypeAlias = tl.tuple
 
 
@@ -45,7 +46,7 @@ def _load_span(
     logits: tl.tensor, stride: tl.tensor, vocabulary: tl.tensor, span: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
     ids = span * _SPAN + tl.arange(0, _SPAN)
-    return load_logits(logits + tl.program_id(0).to(tl.int64) * stride, ids, vocabulary), ids
+    return tl.load(logits + tl.program_id(0).to(tl.int64) * stride + ids, ids < vocabulary, -INFINITY), ids
 
 
 @triton.jit
@@ -61,7 +62,8 @@ def _find_leaders(
     logits: tl.tensor, stride: tl.tensor, vocabulary: tl.tensor, leaders: tl.tensor, SPANS: tl.constexpr
 ) -> None:
     follow_previous()
-    values, ids = _load_span(logits, stride, vocabulary, tl.program_id(1))
+    ids = tl.program_id(1) * _SPAN + tl.arange(0, _SPAN)
+    values = load_logits(logits + tl.program_id(0).to(tl.int64) * stride, ids, vocabulary)
     top = tl.max(values)
     key = rank_key(top, tl.min(tl.where(values == top, ids, vocabulary)))
     tl.store(leaders + tl.program_id(0) * SPANS + tl.program_id(1), key)
@@ -69,21 +71,27 @@ def _find_leaders(
 
 @triton.jit
 def _load_shaping(temperatures: tl.tensor, min_ps: tl.tensor, last_keys: tl.tensor) -> Shaping:
-    if temperatures is None:
-        shaping = tl.full((), 1.0, tl.float32), tl.zeros((), tl.int64), tl.full((), BELOW_ALL, tl.int64)
-    else:
+    factor, least_weight, last_key = 1.0, 0.0, tl.full((), BELOW_ALL, tl.int64)
+    if temperatures is not None:
         row = tl.program_id(0)
-        least_weight = (tl.load(min_ps + row) * WEIGHT_ONE).to(tl.int64)
-        shaping = tl.div_rn(1.0, tl.load(temperatures + row)), least_weight, tl.load(last_keys + row)
-    return shaping
+        factor, last_key = tl.div_rn(1.0, tl.load(temperatures + row)), tl.load(last_keys + row)
+        least_weight = (tl.load(min_ps + row) * WEIGHT_ONE).to(tl.int64).to(tl.float32)
+    return (
+        factor,
+        least_weight,
+        tl.where(last_key == BELOW_ALL, -INFINITY, logit_of(last_key)),
+        id_of(last_key),
+    )
 
 
 @triton.jit
 def _shaped_weights(values: tl.tensor, ids: tl.tensor, top: tl.tensor, shaping: Shaping) -> tl.tensor:
-    factor, least_weight, last_key = shaping
+    # Comparing floats, and not keys or integer weights, halves the instructions.
+    factor, least_weight, last_logit, last_id = shaping
     scaled = values * factor
-    weights = weight_of(scaled, top * factor)
-    return tl.where((weights >= least_weight) & (rank_key(scaled, ids) >= last_key), weights, 0)
+    weights = real_weight_of(scaled, top * factor)
+    in_rank = (scaled > last_logit) | ((scaled == last_logit) & (ids <= last_id))
+    return tl.where(in_rank & (weights >= least_weight), weights, 0.0).to(tl.int64)
 
 
 @triton.jit(do_not_specialize_on_alignment=["temperatures", "min_ps"])
@@ -138,19 +146,19 @@ def _pick_within(
 ) -> tl.tensor:
     """Pick until top-p keeps the token. That takes about one pass over the row, and no selection."""
     logits, stride, vocabulary = source
-    factor, least_weight, last_key = shaping
+    factor, least_weight, last_logit, last_id = shaping
     limit = top_p_weight(top_p, tl.sum(masses))
     token, rejected = 0, True
     while rejected:
-        token = _pick(source, top, (factor, least_weight, last_key), masses, bits)
+        token = _pick(source, top, (factor, least_weight, last_logit, last_id), masses, bits)
         rejected = top_p < 1.0
         if rejected:
             logit = tl.load(logits + tl.program_id(0).to(tl.int64) * stride + token)
-            last_key = rank_key(logit * factor, token) + 1
+            last_logit, last_id = logit * factor, token - 1
             for span in tl.range(tl.cdiv(vocabulary, _SPAN), num_stages=3):
                 values, ids = _load_span(logits, stride, vocabulary, span)
-                ahead = tl.sum(_shaped_weights(values, ids, top, (factor, least_weight, last_key)))
-                masses = tl.where(tl.arange(0, masses.shape[0]) == span, ahead, masses)
+                ahead = _shaped_weights(values, ids, top, (factor, least_weight, last_logit, last_id))
+                masses = tl.where(tl.arange(0, masses.shape[0]) == span, tl.sum(ahead), masses)
             rejected = tl.sum(masses) >= limit
             bits = _next_bits(bits)
     return token
@@ -233,10 +241,13 @@ def _report(
         best = tl.max(keys)
         tl.store(top_ids + row * count + place, id_of(best))
         tl.store(top_logprobs + row * count + place, (logit_of(best) - top) - log_total)
-        # The span that gave this token puts its next best forward.
-        values, ids = _load_span(logits, stride, vocabulary, id_of(best) // _SPAN)
-        rivals = rank_key(values, ids)
-        keys = tl.where(keys == best, tl.max(tl.where(rivals < best, rivals, BELOW_ALL)), keys)
+        if place + 1 < count:
+            # The span that gave this token puts its next best forward.
+            values, ids = _load_span(logits, stride, vocabulary, id_of(best) // _SPAN)
+            behind = (values < logit_of(best)) | ((values == logit_of(best)) & (ids > id_of(best)))
+            rival = tl.max(tl.where(behind, values, -INFINITY))
+            rival_id = tl.min(tl.where(behind & (values == rival), ids, vocabulary))
+            keys = tl.where(keys == best, rank_key(rival, rival_id), keys)
 
 
 class Spans:

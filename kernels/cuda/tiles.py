@@ -100,7 +100,8 @@ class AttentionTile:
     programs: int = 1  # that fit on one processor together
 
 
-def attention_tile(shape: AttentionShape, *, decode: bool) -> AttentionTile:
+def attention_tile(shape: AttentionShape, *, decode: bool, rows: int = 1) -> AttentionTile:
+    """`rows` may change the warps and the stages only."""
     wide = (shape.latent_size or shape.head_size) > 128
     if hardware().capability != HOPPER:
         return AttentionTile(16 if decode or wide else 64, 4, 1 if wide else 2)
@@ -108,4 +109,6 @@ def attention_tile(shape: AttentionShape, *, decode: bool) -> AttentionTile:
         return AttentionTile(16, 8, 5, tma=True) if decode else AttentionTile(64, 8, 3, tma=True)
     if not decode:
         return AttentionTile(64, 4, 5, tma=True)
-    return AttentionTile(8 if shape.heads <= 8 * shape.kv_heads else 16, 4, 5, programs=3)
+    # Where there are many jobs for each processor, light programs keep more of them in flight.
+    warps, stages = (2, 3) if rows * shape.kv_heads > 4 * hardware().processors else (4, 5)
+    return AttentionTile(8 if shape.heads <= 8 * shape.kv_heads else 16, warps, stages, programs=3)

@@ -56,31 +56,40 @@ def _list_candidates(
 
 
 @triton.jit
+def _narrow(
+    candidates: tl.tensor, count: tl.tensor, need: tl.tensor, top: tl.tensor, STEP: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Keep the candidates between two neighbouring pivots, which is at most one pivot."""
+    tl.debug_barrier()
+    pivots = tl.load(candidates + (2 * tl.arange(0, _PIVOTS) + 1) * count // (2 * _PIVOTS))
+    reached = tl.zeros((_PIVOTS,), tl.int64)
+    for at in range(0, count, STEP):
+        places = at + tl.arange(0, STEP)
+        keys = tl.load(candidates + places, places < count, BELOW_ALL)
+        ahead = keys[None, :] >= pivots[:, None]
+        if top is None:
+            reached += tl.sum(ahead.to(tl.int32), 1)
+        else:
+            reached += tl.sum(tl.where(ahead, weight_of(logit_of(keys), top)[None, :], 0), 1)
+    enough = reached >= need
+    low = tl.max(tl.where(enough, pivots, BELOW_ALL))
+    high = tl.min(tl.where(enough, ABOVE_ALL, pivots))
+    kept = 0
+    for at in range(0, count, STEP):
+        places = at + tl.arange(0, STEP)
+        keys = tl.load(candidates + places, places < count, ABOVE_ALL)
+        kept = _append(candidates, kept, keys, (keys >= low) & (keys < high))
+    return kept, need - tl.max(tl.where(enough, 0, reached))
+
+
+@triton.jit
 def _select(candidates: tl.tensor, count: tl.tensor, need: tl.tensor, top: tl.tensor) -> tl.tensor:
     """The key at which the candidates, taken in rank order, reach `need`: by weight, or by number if `top`
-    is None. Each round keeps those between two neighbouring pivots, which is at most one pivot."""
+    is None."""
+    while count > _STEP // 2:
+        count, need = _narrow(candidates, count, need, top, _STEP)
     while count > 1:
-        tl.debug_barrier()
-        pivots = tl.load(candidates + (2 * tl.arange(0, _PIVOTS) + 1) * count // (2 * _PIVOTS))
-        reached = tl.zeros((_PIVOTS,), tl.int64)
-        for at in range(0, count, _STEP):
-            places = at + tl.arange(0, _STEP)
-            keys = tl.load(candidates + places, places < count, BELOW_ALL)
-            ahead = keys[None, :] >= pivots[:, None]
-            if top is None:
-                reached += tl.sum(ahead.to(tl.int32), 1)
-            else:
-                reached += tl.sum(tl.where(ahead, weight_of(logit_of(keys), top)[None, :], 0), 1)
-        enough = reached >= need
-        low = tl.max(tl.where(enough, pivots, BELOW_ALL))
-        high = tl.min(tl.where(enough, ABOVE_ALL, pivots))
-        need -= tl.max(tl.where(enough, 0, reached))
-        kept = 0
-        for at in range(0, count, _STEP):
-            places = at + tl.arange(0, _STEP)
-            keys = tl.load(candidates + places, places < count, ABOVE_ALL)
-            kept = _append(candidates, kept, keys, (keys >= low) & (keys < high))
-        count = kept
+        count, need = _narrow(candidates, count, need, top, _STEP // 8)
     tl.debug_barrier()
     return tl.load(candidates)
 
@@ -99,13 +108,20 @@ def _top_k_key(
         ordered = to_ordered(leaders * factor)
         floor, step = tl.full((), -(2**31), tl.int64), tl.full((), 2**31, tl.int64)
         for _ in range(_FLOOR_BITS):
-            floor += tl.where(tl.sum((ordered >= floor + step).to(tl.int32)) >= top_k, step, 0)
+            floor += tl.where(tl.sum((ordered >= (floor + step).to(tl.int32)).to(tl.int32)) >= top_k, step, 0)
             step >>= 1
-        count = 0
-        for at in range(0, vocabulary, _STEP):
+        # They are few, and their order is free, so each takes its place from a counter.
+        counter = candidates + vocabulary
+        tl.store(counter, 0)
+        tl.debug_barrier()
+        for at in tl.range(0, vocabulary, _STEP, num_stages=3):
             ids = at + tl.arange(0, _STEP)
-            keys = rank_key(load_logits(row, ids, vocabulary) * factor, ids)
-            count = _append(candidates, count, keys, (ids < vocabulary) & (keys >> 32 >= floor))
+            scaled = load_logits(row, ids, vocabulary) * factor
+            wanted = (ids < vocabulary) & (to_ordered(scaled) >= floor.to(tl.int32))
+            places = tl.atomic_add(counter + tl.zeros_like(ids), 1, wanted, sem="relaxed")
+            tl.store(candidates + places, rank_key(scaled, ids), wanted)
+        tl.debug_barrier()
+        count = tl.atomic_add(counter, 0).to(tl.int32)
         last_key = _select(candidates, count, top_k.to(tl.int64), None)
     return last_key
 
@@ -123,7 +139,7 @@ def _find_top_k(
     follow_previous()
     row = tl.program_id(0).to(tl.int64)
     factor, top_k = tl.div_rn(1.0, tl.load(temperatures + row)), tl.load(top_ks + row)
-    key = _top_k_key(logits + row * stride, vocabulary, factor, top_k, candidates + row * vocabulary)
+    key = _top_k_key(logits + row * stride, vocabulary, factor, top_k, candidates + row * (vocabulary + 1))
     tl.store(last_keys + row, key)
 
 
@@ -142,7 +158,7 @@ def _truncate(
     follow_previous()
     row = tl.program_id(0).to(tl.int64)
     out += row * vocabulary
-    candidates += row * vocabulary
+    candidates += row * (vocabulary + 1)
     factor = tl.div_rn(1.0, tl.load(temperatures + row))
     top_k, top_p = tl.load(top_ks + row), tl.load(top_ps + row)
     least_weight = (tl.load(min_ps + row) * WEIGHT_ONE).to(tl.int64)
@@ -170,10 +186,15 @@ def _truncate(
             tl.store(out + ids, tl.where(kept, scaled, -INFINITY), ids < vocabulary)
 
 
+def _room_for_candidates(logits: Tensor) -> Tensor:
+    """For each row, a key for every token and then a counter."""
+    return logits.new_empty((len(logits), logits.shape[1] + 1), dtype=torch.int64)
+
+
 def top_k_keys(logits: Tensor, truncation: Truncation) -> Tensor:
     """For each row, the key of the last token that top-k keeps."""
     rows, vocabulary = logits.shape
-    candidates = logits.new_empty((rows, vocabulary), dtype=torch.int64)
+    candidates = _room_for_candidates(logits)
     last_keys = candidates.new_empty(rows)
     arguments = logits, logits.stride(0), vocabulary, truncation.temperature, truncation.top_k
     launch(_find_top_k, (rows,), *arguments, last_keys, candidates, num_warps=16)
@@ -183,7 +204,7 @@ def top_k_keys(logits: Tensor, truncation: Truncation) -> Tensor:
 def truncate(logits: Tensor, truncation: Truncation) -> Tensor:
     rows, vocabulary = logits.shape
     out = logits.new_empty((rows, vocabulary))
-    candidates = torch.empty_like(out, dtype=torch.int64)
+    candidates = _room_for_candidates(logits)
     launch(
         _truncate, (rows,), logits, logits.stride(0), vocabulary, *truncation, out, candidates, num_warps=16
     )

@@ -37,8 +37,13 @@ def load_logits(row: tl.tensor, ids: tl.tensor, vocabulary: tl.tensor) -> tl.ten
 
 
 @triton.jit
+def real_weight_of(logits: tl.tensor, top: tl.tensor) -> tl.tensor:
+    return exp2((logits - top) * LOG2_E, True) * WEIGHT_ONE
+
+
+@triton.jit
 def weight_of(logits: tl.tensor, top: tl.tensor) -> tl.tensor:
-    return (exp2((logits - top) * LOG2_E, True) * WEIGHT_ONE).to(tl.int64)
+    return real_weight_of(logits, top).to(tl.int64)
 
 
 @triton.jit
