@@ -37,6 +37,8 @@ from samebits.workers.parallel.tensor import ALONE, TensorParallel
 # DeepSeek's code and transformers use this for MLA's inner norms, whatever rms_norm_eps says.
 _LATENT_EPSILON = 1e-6
 _ROWS_COMPARED_AT_ONCE = 4096
+# Listed here because a trainer calls `build_model` under torch.compile, which cannot trace `fields`.
+_ROUTING_FIELDS = tuple(field.name for field in fields(Routing))
 
 
 def attention_shape(spec: ModelSpec, shard: Shard = UNCUT) -> AttentionShape:
@@ -162,7 +164,7 @@ class _LayerLoader:
         mixture = Mixture(
             router=reader.matrix(f"{layer}.router"),
             router_bias=reader.vector(f"{layer}.router_bias") if spec.router_bias else None,
-            routing=Routing(**{field.name: getattr(spec, field.name) for field in fields(Routing)}),
+            routing=Routing(**{name: getattr(spec, name) for name in _ROUTING_FIELDS}),
             experts=SpreadExperts(here, exchange) if exchange else here,
             shared=self._mlp(f"{layer}.shared", tensor) if spec.shared_width else None,
         )

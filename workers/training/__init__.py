@@ -1,0 +1,1 @@
+"""The served models as torch modules, with the server's bits and with gradients."""

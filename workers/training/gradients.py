@@ -1,0 +1,116 @@
+"""The backward pass of the layers, in stock torch. It takes each rounding for the identity.
+
+Most gradients come from autograd, through a smooth fp32 form of the kernel. Autograd rounds them to the type
+of their argument.
+"""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from samebits.kernels.arithmetic import ROUTER_EPSILON
+from samebits.kernels.interface import Routing
+from samebits.workers.training.registration import Gradients, operator
+
+
+def linearize(
+    smooth: Callable[..., Sequence[Tensor]], *arguments: Tensor | None
+) -> tuple[list[Tensor], Callable[..., Gradients]]:
+    """The outputs of `smooth` in fp32, and a function from their gradients to those of the arguments."""
+    leaves = [None if x is None else x.detach().float().requires_grad_() for x in arguments]
+    with torch.enable_grad():
+        outputs = smooth(*leaves)
+
+    def pull_back(*grads: Tensor) -> Gradients:
+        present = [leaf for leaf in leaves if leaf is not None]
+        found = iter(torch.autograd.grad(outputs, present, [grad.float() for grad in grads]))
+        return [None if leaf is None else next(found) for leaf in leaves]
+
+    return [output.detach() for output in outputs], pull_back
+
+
+def operand(x: Tensor) -> Tensor:
+    """In the type that its device multiplies fastest."""
+    return x.bfloat16() if x.is_cuda else x.float()
+
+
+def rms(x: Tensor, gain: Tensor, epsilon: float) -> Tensor:
+    return x * (x.square().mean(-1, keepdim=True) + epsilon).rsqrt() * gain
+
+
+def take_rows(grad: Tensor, table: Tensor, ids: Tensor) -> Gradients:
+    return [table.new_zeros(table.shape, dtype=torch.float32).index_add_(0, ids, grad.float())]
+
+
+def scale_rows(grad: Tensor, x: Tensor, factor: float) -> Gradients:
+    return [grad * factor]
+
+
+def linear(grad: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Gradients:
+    return [*_product(grad, x, weight, gated=False), None if bias is None else grad.float().sum(0)]
+
+
+def gated_linear(grad: Tensor, x: Tensor, weight: Tensor) -> Gradients:
+    return _product(grad, x, weight, gated=True)
+
+
+def _product(grad: Tensor, x: Tensor, weight: Tensor, *, gated: bool) -> tuple[Tensor, Tensor]:
+    x, weight = operand(x), operand(weight)
+    if gated:
+        gate, up = (x @ weight.T).float().chunk(2, dim=-1)
+        grad_gate = torch.ops.aten.silu_backward(grad * up, gate)
+        grad = torch.cat([grad_gate, grad * functional.silu(gate)], dim=-1)
+    grad = operand(grad)
+    return grad @ weight, grad.T @ x
+
+
+def norm(grad: Tensor, x: Tensor, gain: Tensor, epsilon: float) -> Gradients:
+    return linearize(lambda x, gain: [rms(x, gain, epsilon)], x, gain)[1](grad)
+
+
+def add_norm(
+    grad: Tensor, grad_total: Tensor, x: Tensor, residual: Tensor, gain: Tensor, epsilon: float, scale: float
+) -> Gradients:
+    def smooth(x: Tensor, residual: Tensor, gain: Tensor) -> list[Tensor]:
+        total = residual + x * scale
+        return [rms(total, gain, epsilon), total]
+
+    return linearize(smooth, x, residual, gain)[1](grad, grad_total)
+
+
+def route(grad: Tensor, logits: Tensor, ids: Tensor, routing: Routing) -> Gradients:
+    """Only the weights have a gradient. The choice of experts is held fixed."""
+
+    def smooth(logits: Tensor) -> list[Tensor]:
+        scores = logits.softmax(-1) if routing.scoring == "softmax" else logits.sigmoid()
+        weights = scores.gather(-1, ids.long())
+        if routing.normalize:
+            weights = weights / (weights.sum(-1, keepdim=True) + ROUTER_EPSILON)
+        return [weights * routing.scale]
+
+    return linearize(smooth, logits)[1](grad)
+
+
+# An operator, because its loop depends on the routing.
+@operator(lambda grad, x, weight, *_: (x.new_empty(x.shape), weight.new_empty(weight.shape)))
+def expert_linear_backward(
+    grad: Tensor, x: Tensor, weight: Tensor, expert_ids: Tensor, gated: bool
+) -> tuple[Tensor, Tensor]:
+    inputs, grad = x.flatten(0, -2), grad.flatten(0, 1)
+    slots_per_input = expert_ids.numel() // len(inputs)
+    grad_inputs = inputs.new_zeros(inputs.shape, dtype=torch.float32)
+    grad_weight = weight.new_zeros(weight.shape)
+    ids = expert_ids.flatten()
+    for expert, slots in enumerate(torch.split(ids.argsort(stable=True), ids.bincount().tolist())):
+        if len(slots):
+            rows = slots // slots_per_input
+            grad_rows, grad_weight[expert] = _product(grad[slots], inputs[rows], weight[expert], gated=gated)
+            grad_inputs.index_add_(0, rows, grad_rows.float())
+    return grad_inputs.view(x.shape).to(x.dtype), grad_weight
+
+
+def combine(grad: Tensor, outputs: Tensor, weights: Tensor, shared: Tensor | None) -> Gradients:
+    spread = grad.float()[:, None]
+    return [spread * weights[..., None], (spread * outputs).sum(-1), None if shared is None else grad]

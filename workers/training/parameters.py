@@ -1,0 +1,145 @@
+"""A checkpoint's tensors as parameters, and the way from them to the weights that the decoder takes."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from samebits.kernels.interface import Matrix
+from samebits.workers.checkpoints.rows import FP8, Rows
+from samebits.workers.checkpoints.spelling import Place
+from samebits.workers.checkpoints.stored import StoredWeights
+from samebits.workers.models.reader import dequantize
+from samebits.workers.models.weights import Weight
+
+_SPAN_FIELDS = 4
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How one of the decoder's weights is cut from parameters. A stack of experts counts as one matrix."""
+
+    names: tuple[str, ...]
+    spans: tuple[int, ...]  # for each run of rows: an index into `names`, its start, its stop and its step
+    stack: int | None
+    dtype: torch.dtype
+
+    @staticmethod
+    def of(weight: Weight, stored: StoredWeights) -> "Recipe":
+        names: dict[str, int] = {}
+        spans: list[list[int]] = []
+        for part in weight.parts:
+            place = stored.place(part)
+            source, first = names.setdefault(place.name, len(names)), _first_row(place)
+            start, stop, step = first + part.span.start, first + part.span.stop, part.span.step
+            if spans and step == 1 and (spans[-1][0], *spans[-1][2:]) == (source, start, 1):
+                spans[-1][2] = stop
+            else:
+                spans.append([source, start, stop, step])
+        return Recipe(tuple(names), tuple(chain(*spans)), weight.stack, weight.dtype)
+
+
+def _first_row(place: Place) -> int:
+    return place.first_row + (place.expert[0] * place.shape[1] if place.expert else 0)
+
+
+def _as_matrix(x: Tensor) -> Tensor:
+    return x[:, None] if x.ndim == 1 else x.flatten(0, -2)
+
+
+def read_tensors(
+    weights: Mapping[str, Weight], stored: StoredWeights, dtype: torch.dtype, device: torch.device
+) -> dict[str, Tensor]:
+    """By the checkpoint's own names, in `dtype` unless the server keeps more bits."""
+    tensors: dict[str, Tensor] = {}
+    for weight in weights.values():
+        kept = torch.promote_types(dtype, weight.dtype)
+        for part in dict.fromkeys(Rows.whole(part.name, *part.shape) for part in weight.parts):
+            if stored.is_fp8(part):
+                values = dequantize(stored.read([part], FP8), stored.read_scales([part]))
+            else:
+                values = stored.read([part], kept)
+            place = stored.place(part)
+            if place.name not in tensors:
+                tensors[place.name] = torch.empty(place.shape, dtype=kept, device=device)
+            _as_matrix(tensors[place.name]).narrow(0, _first_row(place), len(values)).copy_(values)
+    return tensors
+
+
+def _runs(spans: Sequence[int]) -> Iterator[tuple[int, slice, slice]]:
+    """For each run, its parameter's index, its rows there, and its rows in the weight."""
+    at = 0
+    for field in range(0, len(spans), _SPAN_FIELDS):
+        source, start, stop, step = spans[field : field + _SPAN_FIELDS]
+        count = (stop - start + step - 1) // step
+        yield source, slice(start, stop, step), slice(at, at + count)
+        at += count
+
+
+def _room_for(parameters: list[Tensor], spans: list[int], dtype: torch.dtype) -> Tensor:
+    *_, (_, _, last) = _runs(spans)
+    return parameters[0].new_empty(last.stop, _as_matrix(parameters[0]).shape[1], dtype=dtype)
+
+
+@torch.library.custom_op("samebits::cast_rows", mutates_args=())
+def cast_rows(parameters: list[Tensor], spans: list[int], dtype: torch.dtype) -> Tensor:
+    """The rows that `spans` names, one below the other, rounded as the loader rounds them."""
+    weight = _room_for(parameters, spans, dtype)
+    for source, rows, target in _runs(spans):
+        weight[target] = _as_matrix(parameters[source])[rows]
+    if weight.is_cuda:
+        # A kernel may read its weights before the one launched just before it is done, so that must not be
+        # the one that writes them.
+        weight.new_zeros(1)
+    return weight
+
+
+@torch.library.custom_op("samebits::cast_rows_backward", mutates_args=())
+def cast_rows_backward(grad: Tensor, parameters: list[Tensor], spans: list[int]) -> list[Tensor]:
+    grads = [x.new_zeros(x.shape) for x in parameters]
+    for source, rows, target in _runs(spans):
+        _as_matrix(grads[source])[rows] = grad[target]
+    return grads
+
+
+def _keep_parameters(ctx: Any, inputs: tuple[list[Tensor], list[int], torch.dtype], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[0])
+    ctx.spans = inputs[1]
+
+
+def _cast_gradients(ctx: Any, grad: Tensor) -> tuple[list[Tensor], None, None]:
+    return cast_rows_backward(grad, list(ctx.saved_tensors), ctx.spans), None, None
+
+
+cast_rows.register_fake(_room_for)
+cast_rows.register_autograd(_cast_gradients, setup_context=_keep_parameters)
+cast_rows_backward.register_fake(lambda grad, parameters, spans: [x.new_empty(x.shape) for x in parameters])
+
+
+class ParameterReader:
+    """The part of WeightReader that `build_model` calls. What it gives has gradients."""
+
+    digest, nbytes = None, 0
+
+    def __init__(self, recipes: Mapping[str, Recipe], tensors: Mapping[str, Tensor]) -> None:
+        self._recipes = recipes
+        self._tensors = tensors
+
+    def vector(self, name: str) -> Tensor:
+        return self._cast(name).flatten()
+
+    def matrix(self, name: str) -> Matrix:
+        return self.bf16_matrix(name)
+
+    def bf16_matrix(self, name: str, *, transposed: bool = False) -> Matrix:
+        values = self._cast(name).transpose(-1, -2) if transposed else self._cast(name)
+        bias = self.vector(f"{name}.bias") if f"{name}.bias" in self._recipes else None
+        return Matrix(values.shape[-2], values.shape[-1], values, None, bias)
+
+    def _cast(self, name: str) -> Tensor:
+        recipe = self._recipes[name]
+        values: Tensor = cast_rows([self._tensors[key] for key in recipe.names], recipe.spans, recipe.dtype)
+        return values if recipe.stack is None else values.view(recipe.stack, -1, values.shape[1])
