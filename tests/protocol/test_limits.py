@@ -60,6 +60,7 @@ REFUSED = {
     "biases": ({"logit_bias": dict.fromkeys(map(str, range(1025)), 1)}, "1024"),
     "a word as a token": ({"logit_bias": {"cat": 1}}, "integer"),
     "a huge bias": ({"logit_bias": {"1": 10**400}}, "too large"),
+    "a bias that is no number": ({"logit_bias": {"1": float("nan")}}, "nan"),
     "half a character": ({"cache_salt": "\ud800"}, "printable"),
     "a large schema": (with_schema({"enum": list(map(str, range(50_000)))}), "262144"),
     "a deep schema": (with_schema(nested(64)), "64 levels"),

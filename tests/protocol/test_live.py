@@ -5,15 +5,17 @@ import math
 import re
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import jsonschema
 import pydantic
 import pytest
 
+from samebits import LLM, SamplingParams, StructuredOutputsParams
 from tests.protocol.puppet import raw_post
 from tests.protocol.streams import events
-from tests.support.answers import choice_bits
+from tests.support.answers import choice_bits, output_bits
 from tests.support.server import Server, wait_for
 
 openai = pytest.importorskip("openai")
@@ -203,6 +205,16 @@ def test_a_constrained_answer_has_the_same_bits_in_a_crowd(live):
     jsonschema.validate(json.loads(alone["text"]), WEATHER)
     assert choice_bits(live.complete(prompt=["A", "B", "Hi"], **asked)["choices"][2]) == choice_bits(alone)
     assert not free["text"].startswith("{")
+
+
+def test_llm_gives_the_servers_bits_for_the_same_parameters(live, folder):
+    shared = {"seed": 4, "max_tokens": 60, "logprobs": 2, "min_tokens": 2, "logit_bias": {18: 2.5}}
+    shared |= {"presence_penalty": 0.5, "frequency_penalty": 0.25, "repetition_penalty": 1.5}
+    served = live.complete(prompt="Hi", structured_outputs={"json": WEATHER}, return_token_ids=True, **shared)
+    params = SamplingParams(structured_outputs=StructuredOutputsParams(json=WEATHER), **shared)
+    with LLM(folder, load_format="dummy") as llm:
+        same, other = llm.generate(["Hi"] * 2, [params, replace(params, seed=5, logit_bias=None)])
+    assert output_bits(same.outputs[0]) == choice_bits(served["choices"][0]) != output_bits(other.outputs[0])
 
 
 @pytest.mark.parametrize(
