@@ -15,7 +15,7 @@ from tests.support.server import PATIENCE, Server, wait_for
 pytest.importorskip("ray")
 
 # At one request a step this would take far longer than the tests wait.
-ENDLESS = {"prompt": [[1]] * 100, "n": 100, "max_tokens": 2000, "ignore_eos": True}
+ENDLESS = {"prompt": [[1]] * 10, "n": 100, "max_tokens": 2000, "ignore_eos": True}
 
 
 def tiny_server(*flags, folder=None):
