@@ -1,7 +1,8 @@
 """The constants of docs/arithmetic.md, shared by the CPU and GPU kernels. Changing one changes bits."""
 
-# Names the arithmetic in fingerprints.
-NAME = "samebits-draft"
+# Any change of bits is a new version, and the old ones must stay replayable.
+VERSION = 1
+NAME = f"samebits-{VERSION}"
 
 # Dot product.
 DOT_GROUP = 16
