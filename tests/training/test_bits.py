@@ -1,7 +1,10 @@
 """The trainer's logprobs against an engine's, which come from chunked prefill and from decode."""
 
+import copy
+
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from samebits.workers.checkpoints.locate import locate
 from samebits.workers.training.model import TrainableModel
@@ -81,6 +84,18 @@ def test_casting_the_module_to_bf16_keeps_the_bits():
     take_a_step(model, batch)
     expected = model(batch).detach()
     assert_same_bits(model.bfloat16()(batch).detach(), expected)
+
+
+def test_a_copy_keeps_the_bits_under_autocast_and_checkpointing():
+    model = tiny_model(LATENT)
+    twin, batch = copy.deepcopy(model), model.pack(random_tokens(9), random_tokens(9))
+    with torch.autocast("cpu"):
+        found = checkpoint(twin, batch, use_reentrant=False)
+    expected = model(batch)
+    assert_same_bits(found.detach(), expected.detach())
+    (found.sum() + expected.sum()).backward()
+    for ours, its in zip(model.parameters(), twin.parameters(), strict=True):
+        assert_same_bits(its.grad, ours.grad)
 
 
 def test_a_key_that_the_server_would_fail_on_gives_nan_for_its_sequence_alone():

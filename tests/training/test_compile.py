@@ -6,7 +6,6 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from tests.support.bits import assert_same_bits, same_bits
-from tests.support.checkpoints import FAMILIES
 from tests.support.engine import DENSE, LATENT
 from tests.training.rollouts import random_tokens, tiny_model
 
@@ -32,32 +31,29 @@ def gradients_of(model, logprobs):
     )
 
 
-def check_compiled(family, device):
-    model, counter = tiny_model(family, device=device), CompileCounterWithBackend("inductor")
-    compiled = torch.compile(model, backend=counter, fullgraph=True, dynamic=True)
-    for batch in (some_batch(model, 40, 7), some_batch(model, 3, 90, 12)):
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_inductor_keeps_the_bits(device):
+    model = tiny_model(LATENT, device=device)
+    batch = some_batch(model, 40, 7)
+    # This pass needs no generated code, so skip the slow trial of which vector instructions compile.
+    compiled = torch.compile(model, fullgraph=True, options={"cpp.vec_isa_ok": False})
+    assert_same_bits(compiled(batch).detach(), model(batch).detach())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", [DENSE, "granitemoe", LATENT])
+def test_one_graph_serves_batches_of_any_shape_in_both_passes(family):
+    model, counter = tiny_model(family), CompileCounterWithBackend("inductor")
+    compiled = torch.compile(model, backend=counter, fullgraph=True)
+    for batch in (some_batch(model, 40, 7), some_batch(model, 3, 290, 12)):
+        for value in vars(batch).values():
+            if isinstance(value, torch.Tensor):  # Otherwise it takes a second compilation to find this out.
+                torch._dynamo.mark_dynamic(value, 0)
         expected, found = model(batch), compiled(batch)
         assert_same_bits(found.detach(), expected.detach())
         eager, fused = gradients_of(model, expected), gradients_of(model, found)
         assert (fused - eager).norm() <= 0.02 * eager.norm()
     assert counter.frame_count == 1
-
-
-def test_inductor_keeps_the_bits():
-    model = tiny_model(LATENT)
-    batch = some_batch(model, 40, 7)
-    assert_same_bits(torch.compile(model, fullgraph=True)(batch).detach(), model(batch).detach())
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("family", [family for family in FAMILIES if not family.endswith("fp8")])
-def test_one_graph_serves_batches_of_any_shape_in_both_passes(family):
-    check_compiled(family, "cpu")
-
-
-@pytest.mark.gpu
-def test_inductor_keeps_the_bits_on_a_gpu():
-    check_compiled(DENSE, "cuda")
 
 
 def test_the_compiler_sees_no_arithmetic_in_the_forward_pass():

@@ -94,6 +94,12 @@ def test_gradients_agree_with_transformers(family):
     assert worst_error(family) <= TOLERANCE
 
 
+def test_they_agree_with_the_bf16_products_of_a_gpu_too(monkeypatch):
+    for module in (gradients, logprobs):
+        monkeypatch.setattr(module, "operand", torch.Tensor.bfloat16)
+    assert worst_error("deepseek_v3") <= TOLERANCE
+
+
 def _turned_back(x, angles, turn=attention_gradients._turn):
     return turn(x, angles * torch.tensor([[1.0], [-1.0]]))
 

@@ -22,7 +22,8 @@ from samebits.workers.parallel.experts import ExpertExchange
 from samebits.workers.parallel.tensor import TensorParallel
 
 
-@dataclass(frozen=True)
+# Blocks hash by identity: under torch.compile, torch 2.11 hashes one before it has fields.
+@dataclass(frozen=True, eq=False)
 class HeadBlock:
     """Multi-head or grouped-query attention."""
 
@@ -45,7 +46,7 @@ class QueryUp:
     matrix: Matrix
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class LatentBlock:
     """Multi-head latent attention."""
 
@@ -68,7 +69,7 @@ class LatentBlock:
         return kernels.linear(self.tensor.widen(mixed), self.output)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Mlp:
     gate_up: Matrix
     down: Matrix
@@ -78,7 +79,7 @@ class Mlp:
         return kernels.linear(self.tensor.widen(kernels.gated_linear(x, self.gate_up)), self.down)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Experts:
     """The routed experts that this rank holds."""
 
@@ -93,7 +94,7 @@ class Experts:
         return kernels.expert_linear(inner, self.down, groups)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Mixture:
     router: Matrix
     router_bias: Tensor | None
