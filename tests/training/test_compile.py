@@ -31,9 +31,11 @@ def gradients_of(model, logprobs):
     )
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_inductor_keeps_the_bits(device):
-    model = tiny_model(LATENT, device=device)
+@pytest.mark.parametrize(
+    ("family", "device"), [(DENSE, "cpu"), pytest.param(LATENT, "cuda", marks=pytest.mark.gpu)]
+)
+def test_inductor_keeps_the_bits(family, device):
+    model = tiny_model(family, device=device)
     batch = some_batch(model, 40, 7)
     # This pass needs no generated code, so skip the slow trial of which vector instructions compile.
     compiled = torch.compile(model, fullgraph=True, options={"cpp.vec_isa_ok": False})
