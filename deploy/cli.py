@@ -24,7 +24,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         status: int = args.run(args)
     except SamebitsError as error:
         print(f"samebits: error: {error}", file=sys.stderr)
-        return 1
+        return int(args.failure)
     except KeyboardInterrupt:
         return 130
     return status
@@ -38,12 +38,13 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     for name, summary, add_arguments, run in (
         ("serve", "Serve a model over OpenAI's protocol.", _add_serve_arguments, _serve),
         ("run-batch", "Answer a file in OpenAI's batch format.", _add_batch_arguments, _run_batch),
+        ("replay", "Check receipts by recomputing their answers.", _add_replay_arguments, _replay),
         ("smoke", "Check that a live endpoint gives the same bits.", add_endpoint_arguments, _smoke),
         ("bench", "Measure offline throughput.", _add_bench_arguments, _bench),
     ):
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        command.set_defaults(run=run, failure=1)
         add_arguments(command)
-        command.set_defaults(run=run)
     return parser.parse_args([_hyphenated(word) for word in argv])
 
 
@@ -74,9 +75,20 @@ def _add_batch_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("batch").add_argument
     add("-i", "--input-file", type=Path, required=True, metavar="IN", help="one request a line")
     add("-o", "--output-file", type=Path, required=True, metavar="OUT", help="resumed if it exists")
+    add("--return-receipts", action="store_true", help="give every answer a receipt, for `samebits replay`")
     add_front_arguments(parser)
     add_fleet_arguments(parser)
     _add_model_arguments(parser)
+
+
+def _add_replay_arguments(parser: argparse.ArgumentParser) -> None:
+    _add_model_arguments(parser)
+    add = parser.add_argument
+    add("receipts", type=Path, metavar="RECEIPTS", help="one receipt, response or batch answer a line")
+    add("--skip-tokenizer-init", action="store_true", help="do without the model's tokenizer")
+    add_fleet_arguments(parser)
+    parser.set_defaults(failure=2)
+    parser.epilog = "Exits 0 if all match, 1 on a mismatch, and 2 if it cannot check."
 
 
 def _add_bench_arguments(parser: argparse.ArgumentParser) -> None:
@@ -96,7 +108,13 @@ def _serve(args: argparse.Namespace) -> int:
 def _run_batch(args: argparse.Namespace) -> int:
     from samebits.deploy.batch.command import run_batch
 
-    return run_batch(from_flags(args), args.input_file, args.output_file)
+    return run_batch(from_flags(args), args.input_file, args.output_file, receipts=args.return_receipts)
+
+
+def _replay(args: argparse.Namespace) -> int:
+    from samebits.deploy.replay.command import replay
+
+    return replay(from_flags(args), args.receipts)
 
 
 def _smoke(args: argparse.Namespace) -> int:

@@ -63,6 +63,7 @@ class CompletionOutput:
     finish_reason: FinishReason | None
     stop_reason: str | int | None
     seed: int  # the one given or drawn, with which the answer can be had again
+    receipt: dict[str, Any] | None = None  # with `return_receipt`, unless the answer failed
 
 
 @dataclass(slots=True, kw_only=True)
@@ -93,7 +94,7 @@ def request_output(choices: list[Answer], tokenizer: Tokenizer | None) -> Reques
 
 def _completion_output(answer: Answer, tokenizer: Tokenizer | None) -> CompletionOutput:
     sampling, whole = answer.request.sampling, answer.take()
-    scored = sampling.logprobs is not None
+    scored = answer.shows_logprobs
     return CompletionOutput(
         index=sampling.choice,
         text=whole.text,
@@ -103,4 +104,5 @@ def _completion_output(answer: Answer, tokenizer: Tokenizer | None) -> Completio
         finish_reason=answer.finish_reason,
         stop_reason=answer.stop_reason,
         seed=sampling.seed,
+        receipt=answer.receipt(),
     )

@@ -11,6 +11,7 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
+from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -25,6 +26,13 @@ if TYPE_CHECKING:
 
 _COMPILING_THREADS = 4
 _MASKING_THREADS = 8
+
+
+def llguidance_version() -> str | None:
+    try:
+        return metadata.version("llguidance")
+    except metadata.PackageNotFoundError:
+        return None
 
 
 def load_vocabulary(folder: Path, vocab_size: int, eos_token_ids: Sequence[int]) -> LLTokenizer:

@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-FinishReason = Literal["stop", "length", "error"]
+FinishReason = Literal["stop", "length", "error", "abort"]  # only a front aborts
+LogprobsMode = Literal["raw_logprobs", "processed_logprobs"]
 AllReduce = Literal["off", "symm_mem", "nccl", "gloo"]
 
 
@@ -39,6 +40,9 @@ class Request:
     # the first. `max_tokens` is still that of the whole answer.
     answered: tuple[int, ...] = ()
     cache_salt: str | None = None  # only requests with the same salt share cached blocks
+    # What somebody says that the whole answer is. It is drafted, and the answer ends with the first token
+    # that is drawn otherwise.
+    expected: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +50,24 @@ class Release:
     """From a replica's leader to its other ranks: this request's grammar is compiled, so queue it now."""
 
     id: int
+
+
+@dataclass(frozen=True, slots=True)
+class Checkpoint:
+    """New weights in a folder. As an order: read and check them all, and write none yet."""
+
+    folder: str
+    partial: bool = False  # it holds named tensors, perhaps only some, and no configuration
+
+
+@dataclass(frozen=True, slots=True)
+class Commit:
+    """An order to write the weights that were checked last."""
+
+
+@dataclass(frozen=True, slots=True)
+class ResetCache:
+    """An order to drop the prefix cache."""
 
 
 @dataclass(slots=True)  # not frozen, which would make it three times as slow to build
@@ -85,6 +107,9 @@ class EngineInfo:
     eos_token_ids: tuple[int, ...]
     weight_bytes: int  # of this rank
     all_reduce: AllReduce = "off"  # how floats are added across ranks
+    logprobs_mode: LogprobsMode = "raw_logprobs"
+    decode_differs: bool = False  # from prefill, with the narrower tier's attention
+    llguidance: str | None = None  # its version, if it is installed
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -49,6 +49,9 @@ def check_whole_request(request: Request, info: EngineInfo) -> None:
     _check_token_ids("answered", answered, info.vocab_size)
     if len(answered) and (len(answered) >= sampling.max_tokens or answered[-1] in sampling.stop_token_ids):
         raise RequestError("answered holds a whole answer, so there is nothing to go on with.", "answered")
+    _check_token_ids("token_ids", request.expected, info.vocab_size)
+    if len(request.expected) not in (0, sampling.max_tokens):
+        raise RequestError("expected must hold max_tokens tokens.", "expected")
 
 
 def _check_bias(bias: Sequence[tuple[int, float]], vocab_size: int) -> None:

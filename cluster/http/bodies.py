@@ -34,7 +34,6 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     "functions": ([],),
     "length_penalty": (1,),
     "modalities": (["text"],),
-    "return_receipt": (False,),
     "suffix": ("",),
     "tool_choice": ("none", "auto"),
     "tools": ([],),
@@ -126,6 +125,7 @@ class Body(ForModel):
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     invariant: bool | None = None
+    return_receipt: bool | None = None
     return_token_ids: bool | None = None
     return_tokens_as_token_ids: bool | None = None
     response_format: ResponseFormat | None = None

@@ -48,6 +48,8 @@ class _SharedFields:
             fields["token_ids"] = piece.token_ids
             if piece.first:
                 fields["prompt_token_ids"] = answer.prompt.token_ids
+        if answer.blank and piece.finish_reason:
+            fields["receipt"] = answer.receipt()
         return fields
 
     def _prompt_logprobs(self, answer: Answer) -> list[dict[int, Json] | None]:

@@ -1,8 +1,10 @@
 """One choice of one prompt, put together from a replica's updates."""
 
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from samebits.cluster.receipts import spelling
+from samebits.cluster.receipts.receipt import Receipt, logprobs_sha256
 from samebits.cluster.text.detokenizer import Detokenizer
 from samebits.cluster.text.params import SamplingParams, stop_strings
 from samebits.cluster.text.stops import StopFilter
@@ -18,7 +20,7 @@ class Piece:
     first: bool
     text: str
     token_ids: list[int]
-    logprobs: list[TokenLogprobs]  # empty unless they were asked for
+    logprobs: list[TokenLogprobs]  # empty unless they or a receipt were asked for
     offsets: list[int]  # where each token starts in the answer's text
     finish_reason: FinishReason | None
     stop_reason: str | int | None
@@ -28,10 +30,18 @@ class Answer:
     """Text is made a token at a time, so nothing depends on how the tokens were grouped into updates."""
 
     def __init__(
-        self, request: Request, prompt: Prompt, params: SamplingParams, tokenizer: Tokenizer | None
+        self,
+        request: Request,
+        prompt: Prompt,
+        params: SamplingParams,
+        tokenizer: Tokenizer | None,
+        blank: Receipt | None = None,
     ) -> None:
         self.request = request
         self.prompt = prompt
+        self.blank = blank  # its receipt before there are tokens, if one was asked for
+        self.fingerprint: str | None = None  # set by whoever hands it to a replica
+        self.shows_logprobs = params.logprobs is not None
         self.token_ids: list[int] = []
         self.logprobs: list[TokenLogprobs] = []
         self.prompt_logprobs: list[TokenLogprobs] = []  # from the second prompt token on
@@ -82,6 +92,21 @@ class Answer:
         first, text, logprobs = self._taken_tokens is None, self._untaken_text, self.logprobs[start:]
         self._untaken_text, self._taken_tokens = "", len(self.token_ids)
         return Piece(first, text, token_ids, logprobs, offsets, self.finish_reason, self.stop_reason)
+
+    def receipt(self) -> spelling.Json | None:
+        """None unless one was asked for, and the answer is whole."""
+        if self.blank is None or self.finish_reason not in ("stop", "length"):
+            return None
+        assert self.fingerprint is not None, "an answer was not told whose it is"
+        skipped = self._detokenizer.skipped if self._detokenizer and self._stops else frozenset()
+        whole = replace(
+            self.blank,
+            fingerprint=self.fingerprint,
+            token_ids=tuple(self.token_ids),
+            silent_token_ids=tuple(sorted(skipped & set(self.token_ids))),
+            logprobs_sha256=logprobs_sha256(self.prompt_logprobs, self.logprobs),
+        )
+        return spelling.write(whole)
 
     def _write(self, detokenizer: Detokenizer, finish_reason: FinishReason | None) -> str | None:
         """Turns the new tokens into text, and returns the stop string that it met."""

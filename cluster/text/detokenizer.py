@@ -11,14 +11,14 @@ class Detokenizer:
 
     def __init__(self, tokenizer: Tokenizer, skipped: Set[int] = frozenset()) -> None:
         self._token_bytes = tokenizer.token_bytes
-        self._skipped = skipped
+        self.skipped = skipped
         self._held = b""
         self._length = 0
         self.offsets: list[int] = []  # where each token starts in the text
 
     def add(self, token_id: int, silent: bool = False) -> str:
         self.offsets.append(self._length)
-        if silent or token_id in self._skipped:
+        if silent or token_id in self.skipped:
             return ""
         raw = self._held + self._token_bytes(token_id)
         text, used = codecs.utf_8_decode(raw, "replace")

@@ -11,15 +11,16 @@ from typing import Any
 from samebits.cluster.assistant.tools import Tool, ToolChoice, tool_use
 from samebits.cluster.assistant.turn import Turn, thinking_after
 from samebits.cluster.front_options import FrontOptions
+from samebits.cluster.receipts.receipt import blank_receipt, scored
 from samebits.cluster.text.answer import Answer
 from samebits.cluster.text.chat import ChatTemplate, Message, load_chat_template
 from samebits.cluster.text.defaults import read_defaults
 from samebits.cluster.text.grammars import build_grammar
-from samebits.cluster.text.params import SamplingParams, cache_salt, kept_tokens, resolve
+from samebits.cluster.text.params import SamplingParams, cache_salt, kept_tokens, resolve, stop_strings
 from samebits.cluster.text.tokenizer import Prompt, Tokenizer
 from samebits.kernels.errors import RequestError
 from samebits.workers.checkpoints.locate import locate
-from samebits.workers.messages import EngineInfo, Request
+from samebits.workers.messages import EngineInfo, Request, Sampling
 from samebits.workers.validation import check_request
 
 logger = logging.getLogger(__name__)
@@ -103,7 +104,7 @@ class Intake:
                 prompt = Prompt(prompt.token_ids[-kept:], turn=prompt.turn)
             if (key := (id(its_params), id(prompt.turn))) not in grammars:
                 grammars[key] = build_grammar(its_params.structured_outputs, prompt.turn, self.tokenizer)
-            token_ids, salt = prompt.token_ids, cache_salt(its_params)
+            token_ids = prompt.token_ids
             samplings = resolve(its_params, len(token_ids), info, grammars[key], self._default_max_tokens)
             try:
                 check_request(token_ids, samplings[0], info)
@@ -111,9 +112,16 @@ class Intake:
                 if len(prompts) == 1:
                     raise
                 raise RequestError(f"The prompt at index {index}: {error}", error.param) from None
-            requests = [Request(next(self._request_ids), token_ids, each, (), salt) for each in samplings]
-            opened.append([Answer(request, prompt, its_params, self.tokenizer) for request in requests])
+            opened.append([self._answer(prompt, its_params, each, info) for each in samplings])
         return opened
+
+    def _answer(self, prompt: Prompt, params: SamplingParams, sampling: Sampling, info: EngineInfo) -> Answer:
+        blank = None
+        if params.return_receipt:
+            blank = blank_receipt(prompt.token_ids, sampling, stop_strings(params), info)
+            sampling = scored(sampling)
+        request = Request(next(self._request_ids), prompt.token_ids, sampling, (), cache_salt(params))
+        return Answer(request, prompt, params, self.tokenizer, blank)
 
     def need_tokenizer(self, param: str | None) -> Tokenizer:
         if self.tokenizer is None:

@@ -61,6 +61,7 @@ class SamplingParams:
     structured_outputs: StructuredOutputsParams | None = None
     truncate_prompt_tokens: int | None = None  # keeps a prompt's last tokens; -1 keeps what fits
     cache_salt: str | None = None  # only requests with the same salt share cached blocks
+    return_receipt: bool = False
 
 
 def resolve(
@@ -87,7 +88,7 @@ def resolve(
         "top_k": 0 if top_k == -1 or top_k >= info.vocab_size else top_k,
         "top_p": _real("top_p", params.top_p),
         "min_p": _real("min_p", params.min_p),
-        "seed": _entropy.getrandbits(63) if seed is None else seed,
+        "seed": _entropy.getrandbits(53) if seed is None else seed,  # as many as every JSON reader keeps
         "stop_token_ids": tuple(sorted({*stop_ids, *(() if params.ignore_eos else info.eos_token_ids)})),
         "logprobs": _optional_integer("logprobs", params.logprobs),
         "prompt_logprobs": _optional_integer("prompt_logprobs", params.prompt_logprobs),

@@ -6,13 +6,14 @@ import json
 import logging
 import signal
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 
 from samebits.cluster.front_options import FrontOptions
+from samebits.cluster.receipts.receipt import why_no_receipts
 from samebits.deploy.batch.job import Job, open_job
-from samebits.deploy.batch.requests import Json
+from samebits.deploy.json_lines import Json
 from samebits.deploy.options import Options
+from samebits.kernels.errors import SamebitsError
 from samebits.workers.config import EngineConfig
 
 logger = logging.getLogger(__name__)
@@ -32,13 +33,14 @@ _SETTINGS = (
 _LONGEST_SETTING = 100
 
 
-def run_batch(options: Options, source: Path, target: Path) -> int:
-    with open_job(source, target, settings_of(options)) as job:
+def run_batch(options: Options, source: Path, target: Path, *, receipts: bool = False) -> int:
+    added = {"return_receipt": True} if receipts else {}  # to each body
+    with open_job(source, target, settings_of(options) | added) as job:
         if job.answered:
             logger.info("%s has %d of the %d answers already.", target, job.answered, job.lines)
         if job.failed < job.lines:  # even with nothing missing: the answers may be another model's
             try:
-                _answer(job, options)
+                _answer(job, options, added)
             except (asyncio.CancelledError, KeyboardInterrupt):
                 logger.warning("Stopped with %d lines missing. Run the same command to finish.", job.missing)
                 return 130
@@ -63,7 +65,7 @@ def settings_of(options: Options) -> Json:
     return settings
 
 
-def _answer(job: Job, options: Options) -> None:
+def _answer(job: Job, options: Options, added: Json) -> None:
     import uvloop  # Ray and the front take seconds to import, which a refused file need not wait for
 
     from samebits.cluster.connection import connected_ray
@@ -76,9 +78,15 @@ def _answer(job: Job, options: Options) -> None:
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, lambda: task.cancelling() or task.cancel())
         async with open_service(prepared) as service:
+            if added and (why := why_no_receipts(service.router.info)):
+                raise SamebitsError(f"{why} Leave out that flag, or --return-receipts.")
             # Twice what the replicas run at once, so that no step waits for a line to be tokenized.
             at_once = 2 * options.engine.max_num_seqs * options.engine.data_parallel_size
-            await job.run(partial(answer_body, service), service.router.info.fingerprint, at_once)
+            await job.run(
+                lambda url, body: answer_body(service, url, body | added),
+                service.router.info.fingerprint,
+                at_once,
+            )
 
     prepared = prepare(options)
     with connected_ray(options.fleet.ray_address):

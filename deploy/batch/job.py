@@ -16,7 +16,8 @@ from tqdm import tqdm
 from samebits.deploy.batch.ledger import Ledger
 from samebits.deploy.batch.output import ELSEWHERE, Output, open_output
 from samebits.deploy.batch.records import Origin, answer_line, error_line
-from samebits.deploy.batch.requests import BadLine, Json, Request, read_requests
+from samebits.deploy.batch.requests import BadLine, Request, read_requests
+from samebits.deploy.json_lines import Json
 from samebits.kernels.errors import SamebitsError
 
 logger = logging.getLogger(__name__)

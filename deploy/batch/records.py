@@ -4,7 +4,8 @@ import hashlib
 import json
 from typing import NamedTuple
 
-from samebits.deploy.batch.requests import BadLine, Json, Request
+from samebits.deploy.batch.requests import BadLine, Request
+from samebits.deploy.json_lines import Json
 
 FORMAT = 1
 _OPENING = b'{"samebits":{"format":'

@@ -11,6 +11,7 @@ import threading
 import pytest
 
 from samebits import SamebitsError
+from samebits.deploy import json_lines
 from samebits.deploy.batch import requests
 from samebits.deploy.batch.command import settings_of
 from samebits.deploy.batch.job import open_job
@@ -133,7 +134,7 @@ BAD_LINES = {
 
 @pytest.mark.parametrize("cause", BAD_LINES)
 def test_a_bad_line_gets_one_error_line(batch, monkeypatch, cause):
-    monkeypatch.setattr(requests, "LONGEST_LINE", 30_000)
+    monkeypatch.setattr(json_lines, "LONGEST_LINE", 30_000)
     content = b"%b\n%b\n%b" % (lines_of(entry("first")).encode(), BAD_LINES[cause], TEXT.encode())
     first, bad, *rest = records = batch.run(content)
     assert bad["error"]["line"] == 3 and bad["error"]["message"].startswith("Line 3: ")

@@ -1,5 +1,6 @@
 """Removing the tokens that a row's grammar does not allow."""
 
+from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
@@ -15,9 +16,8 @@ from samebits.workers.scheduling.batch import Batch
 class Masks:
     def __init__(self, batch: Batch, settings: NDArray[Any]) -> None:
         self._batch = batch
-        # Only a sequence's own row can be guided, because a grammar gets no drafts.
         guided = np.flatnonzero(settings["guided"]).tolist()
-        self.rows = [row for row in guided if batch.ends[row] >= len(batch.sequences[row].tokens)]
+        self.rows = [row for row in guided if batch.drawn_positions[row] >= len(batch.drawing[row].tokens)]
 
     def apply(self, logits: Tensor, previous: Download | None) -> None:
         """Waits for the tokens of the `previous` step, while the device runs this step's forward pass."""
@@ -27,22 +27,32 @@ class Masks:
     def _allowed(self, previous: Download | None) -> NDArray[np.uint8]:
         batch, places = self._batch, self._batch.awaited_indexes
         drawn = previous.wait()["tokens"].tolist() if previous and self.rows[0] < len(places) else []
+        own = len(batch.sequences)
         steps = []
-        for row in self.rows:
+        for row in (row for row in self.rows if row < own):
             sequence = batch.sequences[row]
             assert sequence.guide is not None
             newest = drawn[places[row]] if row < len(places) else sequence.tokens[-1]
             steps.append((sequence.guide, batch.ends[row], newest))
         masks = steps[0][0].grammars.masks(steps)
+        if len(steps) < len(self.rows):
+            masks = np.concatenate([masks, *self._after_drafts()])
         for row, mask in zip(self.rows, masks, strict=True):
-            sequence = batch.sequences[row]
-            if batch.ends[row] < sequence.first_stop:
+            sequence = batch.drawing[row]
+            if batch.drawn_positions[row] < sequence.first_stop:
                 going_on = mask.copy()
                 for token in sequence.stop_token_ids:
                     going_on[token >> 3] &= 0xFF ^ (1 << (token & 7))
                 if going_on.any():  # otherwise min_tokens gives way
                     mask[:] = going_on
         return masks
+
+    def _after_drafts(self) -> Iterator[NDArray[np.uint8]]:
+        """A guide cannot go back. So it gets only expected drafts, where a wrong token ends the request."""
+        for draft in self._batch.drafts:
+            if guide := self._batch.sequences[draft.batch_index].guide:
+                for end, token in enumerate(draft.tokens, self._batch.ends[draft.batch_index] + 1):
+                    yield guide.grammars.masks([(guide, end, token)])
 
 
 def apply_bits(logits: Tensor, rows: list[int], masks: NDArray[np.uint8]) -> None:

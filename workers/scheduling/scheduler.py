@@ -51,6 +51,7 @@ class Scheduler:
         self.speculation = speculation
         # Set when a sequence has a guess, since a draft can only follow a token that has reached the host.
         self.drafting = False
+        self._guessing = speculation is not None  # or once a request has expected an answer
         # Oldest first. Only the last of `running` can be in the middle of its prompt.
         self.running: dict[int, Sequence] = {}
         self.waiting: OrderedDict[int, Sequence] = OrderedDict()
@@ -68,6 +69,7 @@ class Scheduler:
         """A request with a guide is held until its `release`."""
         if request.id in self.running or request.id in self.waiting or request.id in self.held:
             raise RequestError(f"Request {request.id} is still open. Give each request its own id.", "id")
+        self._guessing |= bool(request.expected)
         if guide:
             self.held[request.id] = Sequence(request, guide)
         else:
@@ -119,15 +121,19 @@ class Scheduler:
         for draft in batch.drafts:
             sequence = batch.sequences[draft.batch_index]
             updates += self._verify(sequence, draft.tokens, list(islice(draws, len(draft.tokens))))
-        if self.speculation:
+        if self._guessing:
             self._guess(batch.sequences)
         return updates
 
     def _guess(self, sequences: list[Sequence]) -> None:
         for sequence in sequences:
-            if sequence.lookup and not sequence.finished and len(sequence.tokens) > sequence.prompt_length:
+            if sequence.finished or not (drawn := len(sequence.tokens) - sequence.prompt_length):
+                continue
+            if sequence.expected:
+                sequence.draft = list(sequence.expected[drawn : drawn + most_drafted(self.max_tokens)])
+            elif sequence.lookup:
                 sequence.draft = sequence.lookup.guess(sequence.tokens)
-                self.drafting |= bool(sequence.draft)
+            self.drafting |= bool(sequence.draft)
 
     def _draft(self, sequence: Sequence, batch: Batch) -> None:
         """Add as much of its guess as takes no row from another running sequence, and preempts none."""
@@ -228,7 +234,9 @@ class Scheduler:
             update = Update(sequence.id, [token], None if logprobs is None else [logprobs])
             if token in sequence.stop_token_ids:
                 update.finish_reason = "stop"
-            elif position == sequence.positions:
+            elif position == sequence.positions or (
+                sequence.expected and token != sequence.expected[position - sequence.prompt_length]
+            ):
                 update.finish_reason = "length"
         if position == sequence.prompt_length:
             update.cached_tokens = sequence.cached_tokens or 0

@@ -22,6 +22,7 @@ class Sequence:
         "cached_tokens",
         "computed",
         "draft",
+        "expected",
         "finished",
         "first_stop",
         "guide",
@@ -44,6 +45,7 @@ class Sequence:
         self.settings = pack_settings(self.sampling)
         self.guide = guide
         self.lookup = lookup
+        self.expected = request.expected
         self.draft: list[int] = []  # a guess at what follows `tokens`
         self.tokens = [*request.prompt, *request.answered]
         self.prompt_length = len(request.prompt)

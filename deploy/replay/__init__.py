@@ -1,0 +1,1 @@
+"""`samebits replay`: checking receipts."""
