@@ -44,10 +44,10 @@ def test_inductor_keeps_the_bits(family, device):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", [DENSE, "granitemoe", LATENT])
-def test_one_graph_serves_batches_of_any_shape_in_both_passes(family):
+def test_one_graph_serves_batches_of_two_shapes_in_both_passes(family):
     model, counter = tiny_model(family), CompileCounterWithBackend("inductor")
     compiled = torch.compile(model, backend=counter, fullgraph=True)
-    for batch in (some_batch(model, 40, 7), some_batch(model, 3, 290, 12)):
+    for batch in (some_batch(model, 40, 7), some_batch(model, 3, 140, 12)):
         for value in vars(batch).values():
             if isinstance(value, torch.Tensor):  # Otherwise it takes a second compilation to find this out.
                 torch._dynamo.mark_dynamic(value, 0)
