@@ -26,6 +26,7 @@ class FrontOptions:
     max_body_bytes: int = 32 * 2**20
     max_open_answers: int = 8192
     disable_log_stats: bool = False
+    enable_weight_updates: bool = False
 
     def __post_init__(self) -> None:
         self.template_date  # noqa: B018

@@ -17,6 +17,7 @@ from samebits.workers.messages import EngineInfo, EngineStats, Update
 logger = logging.getLogger(__name__)
 
 _SHUTTING_DOWN = "The server is shutting down."
+_ABORTED = "A pause aborted this request before its prompt was scored. Send it again."
 _POISON = "A worker died or hung twice at the same point of this request, so it is not tried again."
 
 
@@ -28,6 +29,7 @@ class Router:
     ) -> None:
         self.info = info
         self.failovers = 0
+        self.paused = self.updating = False  # either holds back the tickets that are not begun
         self.hopeless: str | None = None  # why no replica will ever serve again
         self._replicas = replicas
         self._options = options
@@ -80,6 +82,8 @@ class Router:
         return {
             "invariant_routing": self._options.invariant_routing,
             "failovers": self.failovers,
+            "paused": self.paused,
+            "system_fingerprint": self.info.fingerprint,
             "replicas": [replica.describe() for replica in self._replicas],
         }
 
@@ -90,13 +94,34 @@ class Router:
     def restarts(self) -> int:
         return sum(replica.restarts for replica in self._replicas)
 
+    @property
+    def quiet(self) -> bool:
+        """Whether no answer is begun and unfinished. One that waits for a failover counts."""
+        return not any(each.load for each in self._replicas) and not any(t.begun for t in self._waiting)
+
+    def abort_begun(self) -> None:
+        """Their answers end with the tokens that they have."""
+        for ticket in [ticket for ticket in self._unreleased if ticket.begun]:
+            self._stop_waiting(ticket)
+            self._replicas[ticket.holder].abort(ticket)
+            for index, answer in ticket.unfinished():
+                if answer.request.sampling.prompt_logprobs is not None and not answer.token_ids:
+                    ticket.fail(UnavailableError(_ABORTED))
+                ticket.absorb(index, Update(answer.request.id, finish_reason="abort"))
+
+    def forget_prefixes(self) -> None:
+        for replica in self._replicas:
+            if self._affinity:
+                self._affinity.forget(replica.rank)
+
     async def given_up(self) -> None:
         """Returns once the router is `hopeless`."""
         await self._given_up.wait()
 
     async def drain(self) -> None:
         """Refuses new requests, and waits for the open ones for up to `drain_timeout`."""
-        self._closing = True
+        self._closing, self.paused = True, False
+        self.dispatch()
         if self._unreleased:
             limit = self._options.drain_timeout
             logger.info("Finishing %d open requests, for up to %g s.", len(self._unreleased), limit)
@@ -114,6 +139,8 @@ class Router:
         """Sends on the waiting tickets, in order, while there is a replica for the first."""
         while self._waiting and (ready := self._ready()) and not self._trial_runs():
             ticket = next(iter(self._waiting))
+            if (self.paused or self.updating) and not ticket.begun:
+                return
             replica = self._choose(ready, ticket)
             if ticket.suspect:
                 # It starts alone, and others wait for its next token, so that a crash has one culprit.
@@ -122,6 +149,9 @@ class Router:
                     return
                 self._on_trial = ticket
             self._stop_waiting(ticket)
+            for answer in ticket.answers:
+                if answer.finish_reason is None and not answer.token_ids:
+                    answer.fingerprint = self.info.fingerprint
             try:
                 replica.submit(ticket)
             except (TypeError, ValueError, OverflowError) as error:

@@ -38,6 +38,11 @@ class Ticket:
         return self._ended.is_set()
 
     @property
+    def begun(self) -> bool:
+        """Whether a replica has ever had it."""
+        return self._sent
+
+    @property
     def suspect(self) -> bool:
         return self.crashes >= 2
 

@@ -25,6 +25,7 @@ def add_front_arguments(parser: argparse.ArgumentParser) -> None:
     add("--max-body-bytes", metavar="N", type=int, help="a larger request is a 413 (default: 32 MiB)")
     add("--max-open-answers", metavar="N", type=int, help="beyond these, a request is a 429 (default: 8192)")
     switch("--disable-log-stats", help="no line of throughput in the log")
+    switch("--enable-weight-updates", help="serve /pause, /update_weights, /resume and /reset_prefix_cache")
 
 
 def _json(text: str) -> object:

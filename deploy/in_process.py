@@ -1,5 +1,6 @@
 """How an `LLM` of one rank runs: it steps an engine on the caller's thread."""
 
+import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
@@ -8,6 +9,9 @@ from contextlib import contextmanager
 from samebits.cluster.text.answer import Answer
 from samebits.cluster.text.intake import load_intake
 from samebits.deploy.options import Options
+from samebits.kernels.errors import SamebitsError
+from samebits.workers.checkpoints.locate import checkpoint_at
+from samebits.workers.checkpoints.named import NamedTensors, on_host
 from samebits.workers.engine import Engine
 
 
@@ -16,13 +20,15 @@ class InProcess:
         self.intake = load_intake(options.engine.model, options.front)
         self._engine = Engine(options.engine)
         self.info = self._engine.info
+        self._intact = True  # false once a write of weights has broken off
 
     def run(self, answers: list[Answer], one_finished: Callable[[], object]) -> None:
-        engine = self._engine
+        engine = self._usable_engine()
         running: dict[int, Answer] = {}
         with _deferred_interrupt() as interrupts:
             try:
                 for answer in answers:
+                    answer.fingerprint = engine.info.fingerprint
                     engine.add(answer.request)
                     running[answer.request.id] = answer
                 while running and not interrupts:
@@ -36,8 +42,27 @@ class InProcess:
                 for request_id in running:
                     engine.abort(request_id)
 
+    def update_weights(self, weights: str | os.PathLike[str] | NamedTensors) -> None:
+        engine = self._usable_engine()
+        if isinstance(weights, str | os.PathLike):
+            engine.stage_weights(checkpoint_at(weights))
+        else:
+            engine.stage_weights(dict(on_host(weights)))
+        with _deferred_interrupt():
+            self._intact = False
+            engine.commit_weights()
+            self.info, self._intact = engine.info, True
+
+    def reset_prefix_cache(self) -> None:
+        self._usable_engine().reset_prefix_cache()
+
     def close(self) -> None:
         self._engine.close()
+
+    def _usable_engine(self) -> Engine:
+        if not self._intact:
+            raise SamebitsError("A weight update broke off halfway. Close this LLM and make a new one.")
+        return self._engine
 
 
 @contextmanager

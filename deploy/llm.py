@@ -4,7 +4,7 @@ import logging
 import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol, Self, cast
+from typing import TYPE_CHECKING, Any, Protocol, Self, cast
 
 from tqdm import tqdm
 
@@ -19,22 +19,29 @@ from samebits.deploy.outputs import RequestOutput, request_output
 from samebits.kernels.errors import RequestError, SamebitsError
 from samebits.workers.messages import EngineInfo
 
+if TYPE_CHECKING:
+    from samebits.workers.checkpoints.named import NamedTensors
+
 logger = logging.getLogger(__name__)
 
 PromptInput = str | Mapping[str, Any]
 Params = SamplingParams | Sequence[SamplingParams] | None
 
 
-class _Host(Protocol):
+class Host(Protocol):
     intake: Intake
     info: EngineInfo
 
     def run(self, answers: list[Answer], one_finished: Callable[[], object]) -> None: ...
 
+    def update_weights(self, weights: "str | os.PathLike[str] | NamedTensors") -> None: ...
+
+    def reset_prefix_cache(self) -> None: ...
+
     def close(self) -> None: ...
 
 
-def _open_host(options: Options) -> _Host:
+def open_host(options: Options) -> Host:
     """One rank needs no Ray, and several need no torch in this process."""
     if options.engine.tensor_parallel_size * options.engine.data_parallel_size == 1:
         from samebits.deploy.in_process import InProcess
@@ -49,10 +56,10 @@ class LLM:
     """A model without a server. `options` are the command line's flags, as keywords."""
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
-        host = _open_host(from_keywords(os.fspath(model), **options))
+        host = open_host(from_keywords(os.fspath(model), **options))
         self.info: EngineInfo = host.info
         self._intake = host.intake
-        self._host: _Host | None = host
+        self._host: Host | None = host
         self._turn = threading.Lock()  # the engine has one caller at a time
 
     def generate(
@@ -92,6 +99,23 @@ class LLM:
         ]
         return self._answer(prompts, sampling_params, use_tqdm)
 
+    def update_weights(self, weights: "str | os.PathLike[str] | NamedTensors") -> str | None:
+        """From a checkpoint's folder, or from all or some of its tensors by name. Returns the fingerprint.
+
+        After a RequestError, the old weights are still in place.
+        """
+        with self._turn:
+            host = self._live_host()
+            try:
+                host.update_weights(weights)
+            finally:  # Ctrl-C lets a write finish
+                self.info = host.info
+            return self.info.fingerprint
+
+    def reset_prefix_cache(self) -> None:
+        with self._turn:
+            self._live_host().reset_prefix_cache()
+
     def close(self) -> None:
         """Frees the weights and the cache."""
         with self._turn:
@@ -104,6 +128,11 @@ class LLM:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _live_host(self) -> Host:
+        if self._host is None:
+            raise SamebitsError("This LLM was closed. Make a new one.")
+        return self._host
 
     def _prompt(self, given: object) -> Prompt:
         match given:
@@ -126,9 +155,7 @@ class LLM:
         # tqdm's None shows the bar on a terminal only.
         progress = tqdm(total=len(answers), unit="answer", leave=False, disable=None if use_tqdm else True)
         with progress, self._turn:
-            if self._host is None:
-                raise SamebitsError("This LLM was closed. Make a new one.")
-            self._host.run(answers, progress.update)
+            self._live_host().run(answers, progress.update)
         for answer in answers:
             if answer.error:
                 logger.error("An answer ended with finish_reason 'error': %s", answer.error)

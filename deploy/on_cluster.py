@@ -3,49 +3,89 @@
 import asyncio
 import atexit
 import functools
+import os
 import threading
 import weakref
 from collections.abc import AsyncIterator, Callable, Coroutine
 from concurrent.futures import Future
 from contextlib import ExitStack, asynccontextmanager, suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from samebits.cluster.connection import connected_ray
+from samebits.cluster.control import Control
 from samebits.cluster.router import Router
 from samebits.cluster.text.answer import Answer
 from samebits.cluster.ticket import AnswerError, Ticket
 from samebits.deploy.options import Options
-from samebits.deploy.service import Prepared, open_router, prepare
+from samebits.deploy.service import Prepared, open_cluster, prepare
+from samebits.workers.checkpoints.locate import checkpoint_at
+from samebits.workers.messages import Checkpoint
+
+if TYPE_CHECKING:
+    from samebits.deploy.patches import Patches
+    from samebits.workers.checkpoints.named import NamedTensors
 
 
 class OnCluster:
     def __init__(self, options: Options) -> None:
-        prepared, started = prepare(options), Future[Router]()
+        prepared, started = prepare(options), Future[Control]()
         self.intake = prepared.intake
+        self._patches: Patches | None = None
         self._life = _background().spawn(_host(prepared, started))
         weakref.finalize(self, self._life.cancel).atexit = False
         try:
-            self._router = started.result()
+            self._control = started.result()
         except BaseException:
             self.close()
             raise
+        self._router = self._control.router
         self.info = self._router.info
 
     def run(self, answers: list[Answer], one_finished: Callable[[], object]) -> None:
-        job = _background().spawn(_answer(self._router, answers, one_finished))
-        try:
-            job.result()
-        finally:
-            job.stop()
+        _wait_for(_answer(self._router, answers, one_finished))
+
+    def update_weights(self, weights: "str | os.PathLike[str] | NamedTensors") -> None:
+        if isinstance(weights, str | os.PathLike):
+            _wait_for(self._update(checkpoint_at(weights), []))
+            return
+        from samebits.deploy.patches import Patches  # it imports torch
+
+        self._patches = self._patches or Patches()
+        _wait_for(self._update(*self._patches.write(weights)))
+
+    def reset_prefix_cache(self) -> None:
+        async def reset() -> None:
+            self._control.reset_prefix_cache()
+
+        _wait_for(reset())
 
     def close(self) -> None:
         self._life.stop()
+        if self._patches:
+            self._patches.close()
+
+    async def _update(self, checkpoint: Checkpoint, obsolete: list[Checkpoint]) -> None:
+        try:
+            await self._control.update_weights(checkpoint, obsolete)
+        finally:  # after Ctrl-C too, the update runs to its end
+            needed = await self._control.needed()
+            self.info = self._router.info
+            if self._patches:
+                self._patches.keep_only(needed)
 
 
-async def _host(prepared: Prepared, started: Future[Router]) -> None:
+def _wait_for(work: Coroutine[Any, Any, None]) -> None:
+    job = _background().spawn(work)
     try:
-        async with _background().ray(prepared.options.fleet.ray_address), open_router(prepared) as router:
-            started.set_result(router)
+        job.result()
+    finally:
+        job.stop()
+
+
+async def _host(prepared: Prepared, started: Future[Control]) -> None:
+    try:
+        async with _background().ray(prepared.options.fleet.ray_address), open_cluster(prepared) as control:
+            started.set_result(control)
             await asyncio.Future()
     except Exception as error:
         if started.done():

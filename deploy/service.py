@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing
 from dataclasses import dataclass, replace
 
+from samebits.cluster.control import Control
 from samebits.cluster.fleet.supervisor import Supervisor
 from samebits.cluster.http.app import Service
 from samebits.cluster.router import Router
@@ -37,7 +38,7 @@ def prepare(options: Options) -> Prepared:
 
 
 @asynccontextmanager
-async def open_router(prepared: Prepared) -> AsyncIterator[Router]:
+async def open_cluster(prepared: Prepared) -> AsyncIterator[Control]:
     """Starts the replicas on the Ray that this process is connected to, and stops them on leaving."""
     config, fleet = prepared.located, prepared.options.fleet
     with closing(Supervisor(config, prepared.options.engine.model, fleet)) as supervisor:
@@ -50,11 +51,13 @@ async def open_router(prepared: Prepared) -> AsyncIterator[Router]:
                     "--invariant-routing spread can use them all.",
                     config.data_parallel_size,
                 )
-            yield router
+            yield Control(router, supervisor)
 
 
 @asynccontextmanager
 async def open_service(prepared: Prepared) -> AsyncIterator[Service]:
-    async with open_router(prepared) as router:
+    async with open_cluster(prepared) as control:
         model, front = prepared.options.engine.model, prepared.options.front
-        yield Service(model=model, front=front, intake=prepared.intake, router=router)
+        yield Service(
+            model=model, front=front, intake=prepared.intake, router=control.router, control=control
+        )

@@ -1,19 +1,24 @@
 """One replica: token ids in, token ids out."""
 
 import gc
+from collections.abc import Sequence
 from concurrent import futures
+from contextlib import suppress
+from dataclasses import replace
 
 import torch
 
+from samebits.kernels.errors import RequestError
 from samebits.workers.config import EngineConfig
 from samebits.workers.execution.runner import Flight
 from samebits.workers.grammars import Grammars
-from samebits.workers.messages import EngineStats, Release, Request, Update
+from samebits.workers.messages import Checkpoint, Commit, EngineStats, Release, Request, ResetCache, Update
 from samebits.workers.parallel.seat import Seat
 from samebits.workers.scheduling.blocks import BlockPool
 from samebits.workers.scheduling.scheduler import Caching, Scheduler
 from samebits.workers.startup import start
 from samebits.workers.validation import check_whole_request
+from samebits.workers.weight_updates import Source
 
 # How long a step with nothing else to do waits for a grammar, so that its caller does not spin.
 _IDLE_SECONDS = 0.001
@@ -28,8 +33,11 @@ class Engine:
     passes that on as an order.
     """
 
-    def __init__(self, config: EngineConfig, seat: Seat | None = None) -> None:
-        self.runner, selection, self.info, self.lockstep, folder = start(config, seat)
+    def __init__(
+        self, config: EngineConfig, seat: Seat | None = None, updates: Sequence[Checkpoint] = ()
+    ) -> None:
+        """It starts with the weights that it would have after those `updates`."""
+        self.runner, selection, self.info, self.lockstep, folder, self._weights = start(config, seat, updates)
         capacity = self.runner.attention.capacity
         caching: Caching = "prompts" if selection.decode_differs else "all"
         self.scheduler = Scheduler(
@@ -83,17 +91,63 @@ class Engine:
         """With EP, call this for each numbered message to the group, after its adds and aborts."""
         self.lockstep.heard(number)
 
+    def reset_prefix_cache(self) -> None:
+        """Open requests go on."""
+        self.scheduler.pool.forget()
+        self.lockstep.note(ResetCache())
+
+    def stage_weights(self, source: Source) -> str | None:
+        """Read and check new weights, and return their fingerprint. A refusal is a RequestError.
+
+        Tensors in memory are for a rank that is alone. With EP, call this and `commit_weights` on every
+        replica, each time after `heard`.
+        """
+        if isinstance(source, Checkpoint):
+            self._settle(source)
+        else:
+            assert self.lockstep.ranks.everyone.size == 1, "the other ranks do not have these tensors"
+            self._settle()
+        return self._weights.stage(source)
+
+    def commit_weights(self) -> None:
+        """Write the staged weights in place. If that fails, the engine can only be closed."""
+        self._settle(Commit())
+        self._commit()
+
+    def _settle(self, order: Checkpoint | Commit | None = None) -> None:
+        """Bring every rank of the group to rest after the same step, and then pass on the order."""
+        if self.scheduler.busy:
+            raise RequestError("Weights cannot change while requests are open. Finish or abort them.")
+        while self.busy:
+            self.step()
+        if order is not None:
+            self.lockstep.note(order)
+            self.lockstep.wake_followers()
+
+    def _commit(self) -> None:
+        self.scheduler.pool.forget()
+        self.info = replace(self.info, fingerprint=self._weights.commit())
+
     def follow(self) -> None:
         """What a rank other than its replica's leader does, until the leader closes."""
         for orders in self.lockstep.orders():
             for order in orders:
-                if isinstance(order, Request):
-                    self.add(order)
-                elif isinstance(order, Release):
-                    self.scheduler.release(order.id)
-                else:
-                    self.abort(order)
-            self._step()
+                match order:
+                    case Request():
+                        self.add(order)
+                    case Release():
+                        self.scheduler.release(order.id)
+                    case ResetCache():
+                        self.reset_prefix_cache()
+                    case Checkpoint():
+                        with suppress(RequestError):  # the leader has the same refusal
+                            self._weights.stage(order)
+                    case Commit():
+                        self._commit()
+                    case _:
+                        self.abort(order)
+            if not (orders and isinstance(orders[-1], Checkpoint | Commit)):  # these come in place of a step
+                self._step()
 
     def step(self) -> list[Update]:
         """Launch the next step, then return the updates of the one before, so that a GPU never waits."""
@@ -134,7 +188,7 @@ class Engine:
         self._flight = None
         self._grammars.close()
         self.runner.graphs.free()
-        del self.runner
+        del self.runner, self._weights
         self.lockstep.close()
         if on_gpu:
             gc.set_threshold(*self._gc_thresholds)

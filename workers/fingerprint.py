@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+from collections.abc import Callable
 from typing import Any
 
 from samebits.kernels import arithmetic, selftest
@@ -16,27 +17,31 @@ from samebits.workers.parallel.group import Group
 logger = logging.getLogger(__name__)
 
 
-def fingerprint(
-    kernels: KernelSet[Any], spec: ModelSpec, digest: Digest, selection: Selection, ranks: Group
-) -> str | None:
-    """Runs the self-test. None without invariance, where nothing is promised."""
+def fingerprinter(
+    kernels: KernelSet[Any], spec: ModelSpec, selection: Selection, ranks: Group
+) -> Callable[[Digest], str | None]:
+    """Runs the self-test. All ranks call the result together. It gives None without invariance."""
     if not kernels.invariant:
-        return None
+        return lambda digest: None
     deviation = selftest.deviation(kernels, mla=spec.uses_mla, experts=spec.uses_experts, fp8=spec.uses_fp8)
     if deviation is not None:
         logger.warning(
             "This device failed the self-test: it computes other bits than the arithmetic defines. Its "
             "answers stay the same in any batch, and it gets a fingerprint of its own."
         )
-    weights_digest = _whole_digest(digest, ranks)
-    parts = [arithmetic.NAME, spec.canonical(), weights_digest, selection.fingerprint_parts(), deviation]
-    name = "fp_" + hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
-    if len(set(ranks.tell(name))) > 1:
-        raise StartupError(
-            "The ranks would compute different bits: their devices, their versions of samebits or their "
-            "copies of config.json differ. Make them the same on every node."
-        )
-    return name
+
+    def fingerprint(digest: Digest) -> str:
+        weights_digest = _whole_digest(digest, ranks)
+        parts = [arithmetic.NAME, spec.canonical(), weights_digest, selection.fingerprint_parts(), deviation]
+        name = "fp_" + hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
+        if len(set(ranks.tell(name))) > 1:
+            raise StartupError(
+                "The ranks would compute different bits: their devices, their versions of samebits or their "
+                "copies of config.json differ. Make them the same on every node."
+            )
+        return name
+
+    return fingerprint
 
 
 def _whole_digest(digest: Digest, ranks: Group) -> str:

@@ -2,6 +2,7 @@
 
 import gc
 import logging
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,13 +10,14 @@ import torch
 
 from samebits.kernels.attention.base import Capacity
 from samebits.kernels.attention.selector import Selection, select
-from samebits.kernels.errors import StartupError
+from samebits.kernels.errors import SamebitsError, StartupError
 from samebits.workers.checkpoints.locate import locate
 from samebits.workers.config import EngineConfig
 from samebits.workers.execution import memory, warmup
 from samebits.workers.execution.runner import Runner
-from samebits.workers.fingerprint import fingerprint
-from samebits.workers.messages import EngineInfo
+from samebits.workers.fingerprint import fingerprinter
+from samebits.workers.grammars import llguidance_version
+from samebits.workers.messages import Checkpoint, EngineInfo
 from samebits.workers.models.load import attention_shape, load_model
 from samebits.workers.models.rope import rotary_table
 from samebits.workers.models.spec import ModelSpec, read_spec
@@ -25,6 +27,7 @@ from samebits.workers.parallel.layout import check_layout
 from samebits.workers.parallel.lockstep import Lockstep
 from samebits.workers.parallel.ranks import Ranks
 from samebits.workers.parallel.seat import Seat
+from samebits.workers.weight_updates import WeightUpdates, matching_folder
 
 logger = logging.getLogger(__name__)
 
@@ -37,15 +40,16 @@ class Started(NamedTuple):
     info: EngineInfo
     lockstep: Lockstep
     folder: Path  # of the revision that was loaded
+    weights: WeightUpdates
 
 
-def start(config: EngineConfig, seat: Seat | None = None) -> Started:
+def start(config: EngineConfig, seat: Seat | None = None, updates: Sequence[Checkpoint] = ()) -> Started:
     """Every rank of a group calls this at the same time. What one of them refuses, all refuse."""
     ranks = Ranks(config, seat)
     try:
-        return _start(config, ranks)
+        return _start(config, ranks, updates)
     except BaseException as error:
-        ranks.close(in_collective=not isinstance(error, StartupError))
+        ranks.close(in_collective=not isinstance(error, SamebitsError))
         # Raising anew in here would keep the traceback, and with it the tensors.
         if not isinstance(error, torch.OutOfMemoryError):
             raise
@@ -55,7 +59,7 @@ def start(config: EngineConfig, seat: Seat | None = None) -> Started:
     )
 
 
-def _start(config: EngineConfig, ranks: Ranks) -> Started:
+def _start(config: EngineConfig, ranks: Ranks, updates: Sequence[Checkpoint]) -> Started:
     device = ranks.device
     say = logger.info if ranks.speaks else logger.debug
     # Whatever can be refused without the weights is refused before they are fetched.
@@ -74,7 +78,8 @@ def _start(config: EngineConfig, ranks: Ranks) -> Started:
         capacity = _capacity(config, spec, device, selection.block_size)
         memory.check_weights_fit(spec, ranks)
 
-    dummy = config.load_format == "dummy"
+    successor = updates[0] if updates and not updates[0].partial else None  # to the model's own weights
+    dummy = config.load_format == "dummy" and not successor
     kernels = ranks.kernels()
     exchange = None
     if spec.experts and ranks.shard.spreads_experts:
@@ -82,16 +87,21 @@ def _start(config: EngineConfig, ranks: Ranks) -> Started:
             ranks.experts, ranks.tensor.group, ranks.shard, spec, capacity.tokens, device
         )
     with ranks.together():
-        folder = locate(config.model, weights=not dummy)
+        folder = locate(config.model, weights=not (dummy or successor))
+        source = matching_folder(spec, successor) if successor else folder
         model = load_model(
-            spec, folder, kernels, dummy=dummy, shard=ranks.shard, tensor=ranks.tensor, exchange=exchange
+            spec, source, kernels, dummy=dummy, shard=ranks.shard, tensor=ranks.tensor, exchange=exchange
         )
         attention = selection.build(kernels, shape, capacity, rotary_table(spec, capacity.length))
     each = " on each rank" if ranks.everyone.size > 1 else ""
     say(
         "Loaded %s on %s: %.2f GiB of weights%s.", config.model, device, model.weight_bytes / memory.GIB, each
     )
-    name = fingerprint(kernels, spec, model.digest, selection, ranks.everyone)
+    fingerprint = fingerprinter(kernels, spec, selection, ranks.everyone)
+    name, weights = fingerprint(model.digest), WeightUpdates(model, ranks, fingerprint)
+    for update in updates[1:] if successor else updates:
+        weights.stage(update)
+        name = weights.commit()
 
     attention.allocate(1)
     runner = Runner(model, attention, config)
@@ -126,8 +136,11 @@ def _start(config: EngineConfig, ranks: Ranks) -> Started:
         eos_token_ids=tuple(spec.eos_token_ids),
         weight_bytes=model.weight_bytes,
         all_reduce=ranks.all_reduce,
+        logprobs_mode=config.logprobs_mode,
+        decode_differs=selection.decode_differs,
+        llguidance=llguidance_version(),
     )
-    return Started(runner, selection, info, Lockstep(ranks, expert_steps), folder)
+    return Started(runner, selection, info, Lockstep(ranks, expert_steps), folder, weights)
 
 
 def _capacity(config: EngineConfig, spec: ModelSpec, device: torch.device, block_size: int) -> Capacity:

@@ -18,7 +18,7 @@ from samebits.cluster.fleet import wire
 from samebits.cluster.fleet.sockets import Invitation, RankEnd
 from samebits.kernels.errors import RequestError, SamebitsError
 from samebits.workers.config import EngineConfig
-from samebits.workers.messages import Update
+from samebits.workers.messages import Checkpoint, Update
 from samebits.workers.parallel.seat import Seat
 
 if TYPE_CHECKING:
@@ -46,6 +46,7 @@ class Launch:
     seat: Seat
     environment: dict[str, str]
     predecessors: list[Whereabouts]  # on this node
+    updates: tuple[Checkpoint, ...] = ()  # of the model's weights, in order
 
 
 class RankActor:
@@ -113,6 +114,16 @@ class RankActor:
             engine.abort(request_id)
         if orders.number is not None:
             engine.heard(orders.number)
+        if orders.reset_cache:
+            engine.reset_prefix_cache()
+        if orders.stage is not None:
+            try:
+                self._line.send(wire.Verdict(self._line.rank, engine.stage_weights(orders.stage)))
+            except RequestError as error:
+                self._line.send(wire.Verdict(self._line.rank, None, str(error)))
+        if orders.commit:
+            engine.commit_weights()
+            self._line.send(wire.Verdict(self._line.rank, engine.info.fingerprint))
 
     def _pulse(self, step_clock: int) -> NoReturn:
         used = 0.0
@@ -143,7 +154,7 @@ def _start(launch: Launch) -> "Engine":
     config = launch.config
     if not Path(config.model).is_dir():
         config = replace(config, model=launch.model_name)
-    return Engine(config, launch.seat)
+    return Engine(config, launch.seat, launch.updates)
 
 
 class _LogToFront(logging.Handler):

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+import msgspec
 import ray
 from ray.exceptions import RayError
 
@@ -21,7 +22,7 @@ from samebits.cluster.fleet.watchdog import Watchdog
 from samebits.cluster.fleet_options import FleetOptions
 from samebits.kernels.errors import StartupError
 from samebits.workers.config import EngineConfig
-from samebits.workers.messages import EngineInfo
+from samebits.workers.messages import Checkpoint, EngineInfo
 from samebits.workers.parallel.seat import Seat
 
 logger = logging.getLogger(__name__)
@@ -38,6 +39,7 @@ class Charter:
     model_name: str
     options: FleetOptions
     placement: Placement
+    updates: tuple[Checkpoint, ...] = ()  # what leads from the model's weights to the ones served
     after_steps: Callable[[], None] = lambda: None
     said: set[str] = field(default_factory=set)  # ranks all say the same as they start; it is logged once
 
@@ -48,6 +50,7 @@ class Group:
     def __init__(self, charter: Charter, replicas: list[Replica]) -> None:
         self.replicas = replicas
         self.whereabouts: list[Whereabouts] = []
+        self.updates = charter.updates  # those that it starts with
         self._charter = charter
         self._replica_size = charter.config.tensor_parallel_size
         self._size = len(replicas) * self._replica_size
@@ -61,6 +64,8 @@ class Group:
         self._first_steps: dict[int, wire.Step] = {}
         self._serving = False
         self._messages = 0
+        self._verdicts: asyncio.Queue[wire.Verdict | None] = asyncio.Queue()  # None marks the end
+        self._asking = False
         self._settled, self._ended, self._explained = asyncio.Event(), asyncio.Event(), asyncio.Event()
         self._cause = ""
         self._traceback: str | None = None
@@ -83,6 +88,29 @@ class Group:
             replica.open(partial(self._send, leader), workers, self._infos[leader].cache_blocks)
             replica.absorb(self._first_steps[leader])
 
+    @property
+    def serving(self) -> bool:
+        return self._serving and not self._ended.is_set()
+
+    def tell(self, orders: wire.Orders) -> None:
+        """Every replica."""
+        if len(self.replicas) > 1:
+            self._messages += 1
+            orders = msgspec.structs.replace(orders, number=self._messages)
+        for leader in range(0, self._size, self._replica_size):
+            self._sockets.send(leader, orders)
+
+    async def ask(self, orders: wire.Orders) -> list[wire.Verdict] | None:
+        """Each replica's verdict, or None if the group has ended. Like loading, it has no time limit."""
+        self.tell(orders)
+        self._asking = True
+        verdicts: list[wire.Verdict] = []
+        while not self._ended.is_set() and len(verdicts) < len(self.replicas):
+            if verdict := await self._verdicts.get():
+                verdicts.append(verdict)
+        self._asking = False
+        return verdicts if len(verdicts) == len(self.replicas) else None
+
     async def ended(self) -> str:
         """The first sign of the end. `cause` may know better."""
         await self._ended.wait()
@@ -99,6 +127,8 @@ class Group:
 
     def close(self) -> None:
         self._serving = False
+        self._ended.set()
+        self._verdicts.put_nowait(None)
         for task in self._tasks:
             task.cancel()
         self._sockets.close()
@@ -122,6 +152,7 @@ class Group:
         self._serving = False
         self._ended.set()
         self._settled.set()
+        self._verdicts.put_nowait(None)
 
     async def _launch(self, predecessors: list[Whereabouts]) -> None:
         placement = self._charter.placement
@@ -160,7 +191,7 @@ class Group:
             seat = replace(seat, gpu=gpus.index(here.gpu), shares_gpu=charter.options.share_gpu)
         config = replace(charter.config, device="cpu") if self._on_cpu else charter.config
         local = [earlier for earlier in predecessors if earlier.node_id == here.node_id]
-        return Launch(config, charter.model_name, seat, environment, local)
+        return Launch(config, charter.model_name, seat, environment, local, self.updates)
 
     def _send(self, leader: int, orders: wire.Orders) -> None:
         if len(self.replicas) == 1:
@@ -189,6 +220,8 @@ class Group:
                 self.replicas[rank // self._replica_size].absorb(report)
             case wire.Step(rank):
                 self._first_steps[rank] = report
+            case wire.Verdict():
+                self._verdicts.put_nowait(report)
             case wire.Pulse(computing=True):
                 self._watchdog.computed()
             case wire.LogLine(rank, level, text):
@@ -213,7 +246,7 @@ class Group:
         while not self._ended.is_set():
             await asyncio.sleep(wire.PULSE_SECONDS)
             self._watchdog.tick()
-            if (rank := self._watchdog.silent_rank(loading=not self._serving)) is not None:
+            if (rank := self._watchdog.silent_rank(loading=self._asking or not self._serving)) is not None:
                 self._end(f"{self._name(rank)} has fallen silent. {remedy}")
             elif self._watchdog.stuck(owing=any(replica.load for replica in self.replicas)):
                 self._end(f"A step of replica {self.replicas[0].rank} makes no progress. {remedy}")

@@ -4,17 +4,21 @@ import asyncio
 import logging
 import math
 import time
+from collections.abc import Collection
+from dataclasses import replace
 from typing import Protocol
 
+from samebits.cluster.fleet import wire
 from samebits.cluster.fleet.actor import Whereabouts
 from samebits.cluster.fleet.group import Charter, Group
 from samebits.cluster.fleet.placement import Placement
 from samebits.cluster.fleet.replica import Replica, State
+from samebits.cluster.fleet.switch import switch
 from samebits.cluster.fleet_options import FleetOptions
 from samebits.cluster.ticket import Ticket
 from samebits.kernels.errors import StartupError
 from samebits.workers.config import EngineConfig
-from samebits.workers.messages import EngineInfo
+from samebits.workers.messages import Checkpoint, EngineInfo
 
 logger = logging.getLogger(__name__)
 
@@ -40,6 +44,7 @@ class Supervisor:
         self.replicas = [Replica(rank, 0 if together else rank) for rank in range(config.data_parallel_size)]
         self._groups: dict[int, Group] = {}
         self._keepers: list[asyncio.Task[None]] = []
+        self._switching = asyncio.Lock()  # no group is admitted during an update
 
     async def start(self) -> EngineInfo:
         """A failure here is final: what cannot load once is not tried again."""
@@ -60,6 +65,24 @@ class Supervisor:
     def keep(self, dispatcher: Dispatcher) -> None:
         self._charter.after_steps = dispatcher.dispatch
         self._keepers = [asyncio.create_task(self._keep(number, dispatcher)) for number in self._groups]
+
+    @property
+    def updates(self) -> tuple[Checkpoint, ...]:
+        """What a restart would read."""
+        return self._charter.updates
+
+    async def switch(self, checkpoint: Checkpoint, obsolete: Collection[Checkpoint]) -> EngineInfo:
+        """No replica may owe an answer. A group that is down gets the new weights before it is admitted."""
+        async with self._switching:
+            fingerprint = await switch(self._serving(), checkpoint)
+            kept = [each for each in self.updates if checkpoint.partial and each not in obsolete]
+            self._charter.updates = (*kept, checkpoint)
+            self._info = replace(self._info, fingerprint=fingerprint)
+            return self._info
+
+    def reset_prefix_caches(self) -> None:
+        for group in self._serving():
+            group.tell(wire.Orders(reset_cache=True))
 
     def close(self) -> None:
         for keeper in self._keepers:
@@ -97,7 +120,9 @@ class Supervisor:
                 for replica in self._members(number):  # a lost node may take long to be replaced
                     await self._charter.placement.reserve(replica.rank, math.inf)
                 group = self._new_group(number)
-                self._admit(group, await group.start(predecessors))
+                infos = await group.start(predecessors)
+                async with self._switching:
+                    self._admit(group, await self._catch_up(group, infos))
             except Exception as error:
                 failure = str(error)
                 logger.warning("A restart of %s failed: %s", self._name(number), failure)
@@ -105,6 +130,17 @@ class Supervisor:
                 return None
         self._retire(number)
         return failure
+
+    async def _catch_up(self, group: Group, infos: list[EngineInfo]) -> list[EngineInfo]:
+        """With the updates that came while it loaded. Two updates may name one folder."""
+        for update in self.updates:
+            if not any(update is loaded for loaded in group.updates):
+                fingerprint = await switch([group], update)
+                infos = [replace(info, fingerprint=fingerprint) for info in infos]
+        return infos
+
+    def _serving(self) -> list[Group]:
+        return [group for group in self._groups.values() if group.serving]
 
     def _admit(self, group: Group, infos: list[EngineInfo]) -> None:
         for info, where in zip(infos, group.whereabouts, strict=True):

@@ -4,17 +4,21 @@ from typing import Any
 
 import msgspec
 
-from samebits.workers.messages import EngineInfo, EngineStats, Request, Update
+from samebits.workers.messages import Checkpoint, EngineInfo, EngineStats, Request, Update
 
 PULSE_SECONDS = 0.5
 
 
-class Orders(msgspec.Struct):
+class Orders(msgspec.Struct, omit_defaults=True):
     """The one message from the front. Where replicas share their experts, each gets every number."""
 
     add: list[Request] = []
     abort: list[int] = []
     number: int | None = None
+    reset_cache: bool = False
+    # The phases of a weight update. A replica answers either with a Verdict.
+    stage: Checkpoint | None = None
+    commit: bool = False
 
 
 class _Report(msgspec.Struct, tag=True):
@@ -28,6 +32,13 @@ class Ready(_Report):
 class Step(_Report):
     updates: list[Update]
     stats: EngineStats
+
+
+class Verdict(_Report):
+    """The fingerprint of the new weights, or why they were refused."""
+
+    fingerprint: str | None
+    refusal: str | None = None
 
 
 class Pulse(_Report):
@@ -46,7 +57,7 @@ class Failed(_Report):
     traceback: str | None = None
 
 
-Report = Ready | Step | Pulse | LogLine | Failed
+Report = Ready | Step | Verdict | Pulse | LogLine | Failed
 
 
 def _plain(value: Any) -> Any:

@@ -8,6 +8,7 @@ from fastapi import APIRouter, FastAPI, Request, Response
 from msgspec.json import encode
 from prometheus_client import CONTENT_TYPE_LATEST
 
+from samebits.cluster.http import weights
 from samebits.cluster.http.auth import RequireKey
 from samebits.cluster.http.bodies import ChatBody, CompletionBody, DetokenizeBody, ForModel, TokenizeBody
 from samebits.cluster.http.body_limit import LimitBody
@@ -29,6 +30,7 @@ def create_app(service: Service) -> FastAPI:
     app.state.service = service
     app.state.door = Door(service.front.max_open_answers)
     app.include_router(routes)
+    app.include_router(weights.routes, include_in_schema=service.control is not None)
     handle_errors(app)
     app.add_middleware(LimitBody, limit=service.front.max_body_bytes)
     if api_key := service.front.api_key:

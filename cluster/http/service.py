@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from typing import TypeVar
 
+from samebits.cluster.control import Control
 from samebits.cluster.front_options import FrontOptions
 from samebits.cluster.http.bodies import Body, ChatBody, CompletionBody, ForModel
 from samebits.cluster.http.choices import ChatChoices, CompletionChoices
@@ -18,7 +19,6 @@ from samebits.cluster.text.answer import Answer
 from samebits.cluster.text.intake import Intake
 from samebits.cluster.text.limits import MAX_COPIED, at_most
 from samebits.kernels.errors import RequestError
-from samebits.workers.messages import Request
 
 _Result = TypeVar("_Result")
 
@@ -28,11 +28,20 @@ _LARGE_BODY_BYTES = 256 * 2**10
 class Service:
     """All that the routes know. Whoever hosts the app starts the router and stops it."""
 
-    def __init__(self, *, model: str, front: FrontOptions, intake: Intake, router: Router) -> None:
+    def __init__(
+        self,
+        *,
+        model: str,
+        front: FrontOptions,
+        intake: Intake,
+        router: Router,
+        control: Control | None = None,
+    ) -> None:
         self.model = model
         self.front = front
         self.intake = intake
         self.router = router
+        self.control = control if front.enable_weight_updates else None
         self.served_name = front.served_model_name or model
         self.created = int(time.time())
         self.metrics = Metrics(router, self.served_name, log=not front.disable_log_stats)
@@ -65,7 +74,7 @@ class Service:
         try:
             with self.metrics.watch(answers, arrived):
                 await ticket.placed()
-                yield Reply(ticket, choices, self.served_name, self.router.info.fingerprint)
+                yield Reply(ticket, choices, self.served_name, answers[0].fingerprint)
         finally:
             self.router.release(ticket)
 
@@ -84,10 +93,12 @@ class Service:
                 str(error), body.prompt_field if error.param == "prompt" else error.param
             ) from None
         answers = [answer for of_one_prompt in opened for answer in of_one_prompt]
-        copied = sum(_size(answer.request) for answer in answers)
+        copied = sum(_size(answer) for answer in answers)
         at_most(MAX_COPIED, copied, "prompt tokens, biases and grammar characters over all answers", "n")
         return answers
 
 
-def _size(request: Request) -> int:
-    return len(request.prompt) + len(request.sampling.logit_bias) + len(request.sampling.grammar or "")
+def _size(answer: Answer) -> int:
+    sampling = answer.request.sampling
+    stops = sum(map(len, answer.blank.stop_strings)) if answer.blank else 0  # each receipt repeats them
+    return len(answer.request.prompt) + len(sampling.logit_bias) + len(sampling.grammar or "") + stops

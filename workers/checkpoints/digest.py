@@ -18,6 +18,16 @@ class Digest:
         self._device = device
         self._totals: dict[Share, Tensor] = {}
 
+    @staticmethod
+    def of_all(digests: Iterable["Digest"]) -> "Digest":
+        """Of the rows that they have counted between them. There must be at least one."""
+        first, *others = digests
+        whole = Digest(first._device)
+        for digest in (first, *others):
+            for share, total in digest._totals.items():
+                whole._totals[share] = total + whole._totals.get(share, 0)
+        return whole
+
     def add(self, parts: Sequence[Rows], values: Tensor) -> None:
         """Count `values`, which holds `parts` one below the other. Does not wait for the device."""
         device = self._device

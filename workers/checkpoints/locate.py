@@ -1,5 +1,6 @@
 """From a model's name to a folder that holds its files."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,7 +9,7 @@ import huggingface_hub
 from huggingface_hub import errors
 from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
 
-from samebits.kernels.errors import StartupError
+from samebits.kernels.errors import RequestError, StartupError
 from samebits.workers.checkpoints.files import (
     CONFIG,
     GENERATION_CONFIG,
@@ -16,6 +17,7 @@ from samebits.workers.checkpoints.files import (
     WEIGHTS_INDEX,
     indexed_shards,
 )
+from samebits.workers.messages import Checkpoint
 
 _SMALL_FILES = [
     CONFIG,
@@ -37,6 +39,13 @@ def locate(model: str, *, weights: bool) -> Path:
         raise StartupError(
             f"Cannot read {model}: {error.strerror}. Check the path and permissions."
         ) from None
+
+
+def checkpoint_at(folder: str | os.PathLike[str]) -> Checkpoint:
+    """New weights, never from the Hub. A link is followed now, so that moving it later changes nothing."""
+    if not (path := os.fspath(folder)) or not path.isprintable():
+        raise RequestError(f"{path!r} is not the path of a folder. Give a checkpoint's.", "weights")
+    return Checkpoint(os.path.realpath(os.path.expanduser(path)))  # noqa: PTH111  # pathlib's forms can raise
 
 
 def _locate(model: str, weights: bool) -> Path:

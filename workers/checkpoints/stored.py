@@ -1,7 +1,7 @@
-"""Weights in safetensors files, read by rows."""
+"""Weights in safetensors files or in named tensors, read by rows."""
 
 import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch import Tensor
 from samebits.kernels.arithmetic import FP8_BLOCK
 from samebits.kernels.errors import StartupError
 from samebits.workers.checkpoints.files import CONFIG, check_readable, weight_files
+from samebits.workers.checkpoints.named import HeldSlice
 from samebits.workers.checkpoints.rows import Rows, count_blocks, empty_like
 from samebits.workers.checkpoints.spelling import Place, detect_spelling
 
@@ -20,17 +21,32 @@ logger = logging.getLogger(__name__)
 _FLOATS = {"BF16": "bf16", "F16": "fp16", "F32": "fp32"}
 _FP8 = "F8_E4M3"
 _ADVICE = f"Check that {CONFIG} and the weights are of the same model, or download it again."
+_ADVICE_FOR_SOME = (
+    "Give tensors as the model's checkpoint has them. Those that are held as one matrix must come together: "
+    "a layer's q, k and v; gate and up; all of a layer's experts; a matrix and its bias."
+)
 
 
 class StoredWeights:
     """The files are mapped, so only the rows that are asked for are read."""
 
-    def __init__(self, folder: Path, device: torch.device, *, experts: int, fp8: bool) -> None:
-        self._folder = folder
+    def __init__(
+        self,
+        source: Path | Mapping[str, Tensor],
+        device: torch.device,
+        *,
+        experts: int,
+        fp8: bool,
+        partial: bool = False,
+    ) -> None:
+        self.origin, self._advice = ("the update", _ADVICE_FOR_SOME) if partial else (str(source), _ADVICE)
         self._device = device
         self._experts = experts
         self._fp8 = fp8
-        self._tensors = _open_tensors(weight_files(folder))
+        if isinstance(source, Path):
+            self._tensors = _open_tensors(weight_files(source))
+        else:
+            self._tensors = {name: HeldSlice(tensor) for name, tensor in source.items()}
         self._spelling = detect_spelling(self._tensors)
 
     def __contains__(self, name: str) -> bool:
@@ -51,7 +67,8 @@ class StoredWeights:
         if surplus := sorted(name for name in self._tensors.keys() - used if not is_spare(name)):
             others = f" (and {len(surplus) - 1} more)" if surplus[1:] else ""
             raise StartupError(
-                f"{self._folder} has a tensor that its model does not use: {surplus[0]}{others}. {_ADVICE}"
+                f"{self.origin} has a tensor that its model does not use: {surplus[0]}{others}. "
+                + self._advice
             )
         if rounded:
             logger.info("Casting %s weights to bf16.", " and ".join(sorted(rounded)))
@@ -92,18 +109,18 @@ class StoredWeights:
     def _check_tensor(self, place: Place, *, fp8: bool) -> str:
         """Returns the type that it is stored in."""
         if place.name not in self._tensors:
-            raise StartupError(f"{self._folder} lacks the tensor {place.name}. {_ADVICE}")
+            raise StartupError(f"{self.origin} lacks the tensor {place.name}. {self._advice}")
         tensor = self._tensors[place.name]
         dtype: str = tensor.get_dtype()
         if dtype not in _FLOATS and not (fp8 and dtype == _FP8):
             raise StartupError(
-                f"{place.name} in {self._folder} is stored as {dtype}. Use a checkpoint in bf16, fp16 or "
+                f"{place.name} in {self.origin} is stored as {dtype}. Use a checkpoint in bf16, fp16 or "
                 f"fp32, or one with {_FP8} matrices and a quantization_config in its {CONFIG}."
             )
         if tuple(tensor.get_shape()) != place.shape:
             raise StartupError(
-                f"{place.name} in {self._folder} has the shape {tensor.get_shape()}, "
-                f"where {list(place.shape)} is expected. {_ADVICE}"
+                f"{place.name} in {self.origin} has the shape {tensor.get_shape()}, "
+                f"where {list(place.shape)} is expected. {self._advice}"
             )
         return dtype
 

@@ -17,6 +17,7 @@ from samebits.kernels.attention.base import (
 )
 from samebits.kernels.interface import KernelSet, Matrix, Routing
 from samebits.workers.checkpoints.digest import Digest
+from samebits.workers.models.reader import Held
 from samebits.workers.models.spec import ModelSpec
 from samebits.workers.parallel.experts import ExpertExchange
 from samebits.workers.parallel.tensor import TensorParallel
@@ -164,9 +165,10 @@ class Model:
     layers: tuple[Layer, ...]
     head: Matrix
     tensor: TensorParallel
-    digest: Digest  # of this rank's weights, as are the bytes
+    digest: Digest  # of this rank's weights when they were loaded
     weight_bytes: int
     scale_rows: Callable[[Tensor, float], Tensor] = scale_rows  # a trainer gives its own
+    held: tuple[Held, ...] = ()  # the same weights by name, for an update
 
     @property
     def weights_digest(self) -> str:

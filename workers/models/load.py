@@ -1,6 +1,7 @@
 """From a spec and a folder to a model on a kernel set."""
 
-from dataclasses import dataclass, fields
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +30,7 @@ from samebits.workers.models.expert_spec import ExpertSpec
 from samebits.workers.models.reader import WeightReader
 from samebits.workers.models.rope import softmax_scale
 from samebits.workers.models.spec import LatentSpec, ModelSpec
-from samebits.workers.models.weights import EMBEDDING, HEAD, describe_weights, is_spare
+from samebits.workers.models.weights import EMBEDDING, HEAD, Weight, describe_weights, is_spare
 from samebits.workers.parallel.experts import ExpertExchange
 from samebits.workers.parallel.shard import UNCUT, Shard
 from samebits.workers.parallel.tensor import ALONE, TensorParallel
@@ -64,7 +65,8 @@ def load_model(
     else:
         source = open_checked(spec, folder, shard, kernels.device)
     reader = WeightReader(describe_weights(spec, shard), source, kernels)
-    return build_model(spec, reader, kernels, shard, tensor, exchange)
+    model = build_model(spec, reader, kernels, shard, tensor, exchange)
+    return replace(model, held=tuple(reader.held))
 
 
 def build_model(
@@ -85,10 +87,45 @@ def build_model(
 
 
 def open_checked(spec: ModelSpec, folder: Path, shard: Shard, device: torch.device) -> StoredWeights:
-    stored = StoredWeights(
-        folder, device, experts=spec.experts.count if spec.experts else 0, fp8=spec.uses_fp8
-    )
-    needed = [(part, weight.dtype) for weight in describe_weights(spec).values() for part in weight.parts]
+    stored = _open(spec, folder, device, partial=False)
+    if not _check(spec, stored, describe_weights(spec).values(), shard, device):
+        raise StartupError(
+            f"{folder / CONFIG} ties the embeddings, but {HEAD} differs from {EMBEDDING}. "
+            "Set tie_word_embeddings to false to use both."
+        )
+    return stored
+
+
+def open_some(
+    spec: ModelSpec, source: Path | Mapping[str, torch.Tensor], shard: Shard, device: torch.device
+) -> tuple[StoredWeights, set[str]]:
+    """Some of a model's tensors, and the names of the weights that they make up. Each must be whole."""
+    stored, weights = _open(spec, source, device, partial=True), describe_weights(spec)
+    names = {
+        name.removesuffix(".bias")
+        for name, weight in weights.items()
+        if any(stored.place(part).name in stored for part in weight.parts)
+    }
+    if spec.tied_embeddings and HEAD in stored:
+        names.add("embedding")
+    needed = [weight for name, weight in weights.items() if name.removesuffix(".bias") in names]
+    if not _check(spec, stored, needed, shard, device):
+        raise StartupError(f"this model ties its embeddings, but {HEAD} differs from {EMBEDDING}. Omit it.")
+    return stored, names
+
+
+def _open(
+    spec: ModelSpec, source: Path | Mapping[str, torch.Tensor], device: torch.device, *, partial: bool
+) -> StoredWeights:
+    experts = spec.experts.count if spec.experts else 0
+    return StoredWeights(source, device, experts=experts, fp8=spec.uses_fp8, partial=partial)
+
+
+def _check(
+    spec: ModelSpec, stored: StoredWeights, weights: Iterable[Weight], shard: Shard, device: torch.device
+) -> bool:
+    """Raises unless the tensors are those of `weights`. Returns whether a tied head is the embedding."""
+    needed = [(part, weight.dtype) for weight in weights for part in weight.parts]
     tables = [
         Rows.whole(name, spec.vocab_size, spec.hidden_size).cut(shard.tensor) for name in (EMBEDDING, HEAD)
     ]
@@ -97,12 +134,7 @@ def open_checked(spec: ModelSpec, folder: Path, shard: Shard, device: torch.devi
     if copied:
         needed.append((tables[1], torch.bfloat16))
     stored.check(needed, lambda name: is_spare(spec, name))
-    if copied and device.type != "meta" and not _same_rows(stored, *tables):
-        raise StartupError(
-            f"{folder / CONFIG} ties the embeddings, but {HEAD} differs from {EMBEDDING}. "
-            "Set tie_word_embeddings to false to use both."
-        )
-    return stored
+    return not copied or device.type == "meta" or _same_rows(stored, *tables)
 
 
 def _same_rows(stored: StoredWeights, first: Rows, second: Rows) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import groupby
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,19 +13,48 @@ from samebits.workers.checkpoints.digest import Digest
 from samebits.workers.checkpoints.rows import FP8, Rows, WeightSource
 from samebits.workers.models.weights import Weight
 
+Form = Literal["vector", "matrix", "bf16", "transposed"]
+
+
+class Held(NamedTuple):
+    """A weight on the device: how it was asked for, the memory that it takes, and its own digest."""
+
+    name: str
+    form: Form
+    tensors: tuple[Tensor, ...]
+    digest: Digest
+
 
 class WeightReader:
     def __init__(self, weights: dict[str, Weight], source: WeightSource, kernels: KernelSet[Any]) -> None:
         self._weights = weights
         self._source = source
         self._kernels = kernels
-        self.digest = Digest(kernels.device)
-        self.nbytes = 0
+        self._digest = Digest(kernels.device)  # of the weight that is being read
+        self.held: list[Held] = []
+
+    @property
+    def digest(self) -> Digest:
+        return Digest.of_all(held.digest for held in self.held)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for held in self.held for tensor in held.tensors)
+
+    def again(self, held: Held) -> Held:
+        """The same weight, from this reader's source."""
+        if held.form == "vector":
+            self.vector(held.name)
+        elif held.form == "matrix":
+            self.matrix(held.name)
+        else:
+            self.bf16_matrix(held.name, transposed=held.form == "transposed")
+        return self.held[-1]
 
     def vector(self, name: str) -> Tensor:
         weight = self._weights[name]
         values = self._read(weight.parts, weight.dtype).flatten()
-        self.nbytes += values.nbytes
+        self._hold(name, "vector", values)
         return values
 
     def matrix(self, name: str) -> Matrix:
@@ -33,35 +62,43 @@ class WeightReader:
         weight = self._weights[name]
         cuts_block = weight.columns.count > 1 and weight.parts[0].columns % (weight.columns.count * FP8_BLOCK)
         if cuts_block or not all(map(self._source.is_fp8, weight.parts)):
-            return self.bf16_matrix(name)
+            return self._pack(name, "matrix", self._as_bf16(weight), None)
         values, scales = self._read_fp8(weight.parts)
-        return self._pack(name, _shaped(values, weight), _shaped(scales, weight))
+        return self._pack(name, "matrix", _shaped(values, weight), _shaped(scales, weight))
 
     def bf16_matrix(self, name: str, *, transposed: bool = False) -> Matrix:
-        weight = self._weights[name]
+        values = self._as_bf16(self._weights[name])
+        if transposed:
+            return self._pack(name, "transposed", values.mT.contiguous(), None)
+        return self._pack(name, "bf16", values, None)
+
+    def _as_bf16(self, weight: Weight) -> Tensor:
         runs = [
             dequantize(*self._read_fp8(list(parts))) if fp8 else self._read(list(parts), torch.bfloat16)
             for fp8, parts in groupby(weight.parts, self._source.is_fp8)
         ]
-        values = _shaped(torch.cat(runs) if len(runs) > 1 else runs[0], weight)
-        return self._pack(name, values.mT.contiguous() if transposed else values, None)
+        return _shaped(torch.cat(runs) if len(runs) > 1 else runs[0], weight)
 
-    def _pack(self, name: str, values: Tensor, scales: Tensor | None) -> Matrix:
+    def _pack(self, name: str, form: Form, values: Tensor, scales: Tensor | None) -> Matrix:
         bias = self._weights.get(f"{name}.bias")
         matrix = self._kernels.pack(
             values, scales, self._read(bias.parts, bias.dtype).flatten() if bias else None
         )
-        self.nbytes += matrix.nbytes
+        self._hold(name, form, matrix.values, matrix.scales, matrix.bias)
         return matrix
+
+    def _hold(self, name: str, form: Form, *tensors: Tensor | None) -> None:
+        self.held.append(Held(name, form, tuple(x for x in tensors if x is not None), self._digest))
+        self._digest = Digest(self._kernels.device)
 
     def _read(self, parts: Sequence[Rows], dtype: torch.dtype) -> Tensor:
         values = self._source.read(parts, dtype)
-        self.digest.add(parts, values)
+        self._digest.add(parts, values)
         return values
 
     def _read_fp8(self, parts: Sequence[Rows]) -> tuple[Tensor, Tensor]:
         scales = self._source.read_scales(parts)
-        self.digest.add([part.scales for part in parts], scales)
+        self._digest.add([part.scales for part in parts], scales)
         return self._read(parts, FP8), scales
 
 

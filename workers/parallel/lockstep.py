@@ -41,14 +41,18 @@ class Lockstep:
     def step(self) -> Iterator[None]:
         """Goes around each step. A leader wakes its followers here."""
         self._in_step = True
+        self.wake_followers()
+        yield
+        self._in_step = False
+
+    def wake_followers(self) -> None:
+        """Send them the orders that were noted."""
         if self._has_followers:
             text = bytearray(b"\n".join(self._unsent))
             self._unsent.clear()
             self.ranks.replica.broadcast_(torch.tensor([len(text), self._heard]))
             if text:
                 self.ranks.replica.broadcast_(torch.frombuffer(text, dtype=torch.uint8))
-        yield
-        self._in_step = False
 
     def orders(self) -> Iterator[list[Order]]:
         """On a follower: sleeps until the leader steps, and gives what it did before. Ends when it closes."""

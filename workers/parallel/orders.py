@@ -7,7 +7,10 @@ from typing import Any
 
 from samebits.workers import messages
 
-Order = messages.Request | messages.Release | int  # a number is the id of a request to abort
+# A number is the id of a request to abort.
+Order = (
+    messages.Request | messages.Release | messages.ResetCache | messages.Checkpoint | messages.Commit | int
+)
 
 _RECORDS = {
     name: kind for name, kind in vars(messages).items() if isinstance(kind, type) and is_dataclass(kind)

@@ -52,6 +52,13 @@ class BlockPool:
                 else:
                     self._blank.append(block)
 
+    def forget(self) -> None:
+        """Empty the cache. Requests keep the blocks that they hold."""
+        self._blank += self._idle
+        self._idle.clear()
+        self._block_of.clear()
+        self._key_of.clear()
+
     def _evict(self) -> int:
         block, _ = self._idle.popitem(last=False)
         del self._block_of[self._key_of.pop(block)]

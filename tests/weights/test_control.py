@@ -1,0 +1,134 @@
+"""Pauses and the two phases, with replicas that only record their orders."""
+
+import asyncio
+from dataclasses import replace
+
+import pytest
+
+from samebits.cluster.control import Control
+from samebits.cluster.fleet import wire
+from samebits.cluster.fleet.switch import switch
+from samebits.cluster.ticket import UnavailableError
+from samebits.kernels.errors import RequestError
+from samebits.workers.messages import Checkpoint
+from tests.fleet.test_router import Cluster, in_a_loop
+
+NEW = Checkpoint("/new")
+
+
+class Controlled(Cluster):
+    def __init__(self, size, **options):
+        super().__init__(size, "old", **options)
+        self.control = Control(self.router, self)
+
+    async def switch(self, checkpoint, obsolete):
+        assert not any(replica.load for replica in self.replicas)
+        return replace(self.router.info, fingerprint="new")
+
+
+async def still_pending(task):
+    done, _ = await asyncio.wait([task], timeout=0.05)
+    return not done
+
+
+@in_a_loop
+async def test_a_pause_lets_open_requests_finish_and_keeps_new_ones_beyond_any_deadline():
+    cluster = Controlled(1, replica_wait=0)
+    first = cluster.submit()
+    pause = asyncio.create_task(cluster.control.pause(abort=False))
+    assert await still_pending(pause)
+    second = cluster.submit()
+    cluster.step(first, last=True)
+    await pause
+    placed = asyncio.create_task(second.placed())
+    assert await still_pending(placed)
+    cluster.router.check_health()
+    cluster.control.resume()
+    await placed
+    assert cluster.replicas[0].tickets == [second]
+
+
+@in_a_loop
+async def test_an_answer_that_waits_for_a_failover_ends_on_the_old_weights():
+    cluster = Controlled(1)
+    cluster.step(first := cluster.submit())
+    cluster.crash(0)
+    update = asyncio.create_task(cluster.control.update_weights(NEW))
+    assert await still_pending(update)
+    second = cluster.submit()
+    cluster.start(0)
+    assert await still_pending(update)
+    assert cluster.replicas[0].tickets == [first]
+    cluster.step(first, last=True)
+    assert await update == "new"
+    assert [ticket.answers[0].fingerprint for ticket in (first, second)] == ["old", "new"]
+
+
+@in_a_loop
+async def test_an_update_goes_on_without_its_caller_and_leaves_a_pause_in_force():
+    cluster = Controlled(1)
+    first = cluster.submit()
+    update = asyncio.create_task(cluster.control.update_weights(NEW))
+    assert await still_pending(update)
+    update.cancel()
+    await cluster.control.pause(abort=True)
+    second, cluster.updates = cluster.submit(), ()
+    await cluster.control.needed()
+    assert (cluster.router.info.fingerprint, first.over, second.begun) == ("new", True, False)
+
+
+@in_a_loop
+async def test_an_abort_keeps_the_tokens_so_far_also_during_a_failover():
+    cluster = Controlled(1)
+    cluster.step(ticket := cluster.submit(choices=2), token=7)
+    cluster.crash(0)
+    await cluster.control.pause(abort=True)
+    await ticket.finished()
+    assert [(each.token_ids, each.finish_reason) for each in ticket.answers] == [
+        ([7], "abort"),
+        ([], "abort"),
+    ]
+    cluster.start(0)
+    assert cluster.replicas[0].load == 0
+
+
+@in_a_loop
+async def test_a_shutdown_ends_a_pause():
+    cluster = Controlled(1, drain_timeout=0)
+    await cluster.control.pause(abort=False)
+    ticket = cluster.submit()
+    await cluster.router.drain()
+    assert ticket.begun
+
+
+class Answering:
+    """A group that gives these verdicts in turn. None is its death."""
+
+    def __init__(self, *verdicts):
+        self.verdicts, self.wrote = list(verdicts), False
+
+    async def ask(self, orders):
+        self.wrote |= orders.commit
+        verdict = self.verdicts.pop(0)
+        return verdict and [wire.Verdict(0, *verdict)]
+
+
+@pytest.mark.parametrize(
+    ("verdict", "error", "message"),
+    [
+        ((None, "It is damaged."), RequestError, "It is damaged"),
+        (("other",), RequestError, "different ones in /new"),
+        (None, UnavailableError, "lost during the check"),
+    ],
+)
+def test_no_group_writes_unless_all_agree(verdict, error, message):
+    groups = [Answering(("new",)), Answering(verdict)]
+    with pytest.raises(error, match=message):
+        asyncio.run(switch(groups, NEW))
+    assert not any(group.wrote for group in groups)
+
+
+def test_an_update_counts_if_any_group_survives_the_write():
+    assert asyncio.run(switch([Answering(("new",), None), Answering(("new",), ("new",))], NEW)) == "new"
+    with pytest.raises(UnavailableError, match="restart with the old weights"):
+        asyncio.run(switch([Answering(("new",), None)], NEW))

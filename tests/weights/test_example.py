@@ -1,0 +1,31 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+from samebits.workers.checkpoints.locate import locate
+from tests.support.checkpoints import SMOLLM2
+from tests.support.server import ENVIRONMENT, PATIENCE, REPOSITORY, Server
+
+pytest.importorskip("ray")
+
+
+@pytest.mark.slow
+def test_the_example_has_no_gap_at_any_step_against_three_ranks(tmp_path):
+    locate(SMOLLM2, weights=True)
+    with Server(SMOLLM2, "-tp", "3", "--enable-weight-updates") as server:
+        done = subprocess.run(
+            [sys.executable, "examples/on_policy.py", "--url", server.ready().url, "--checkpoints", tmp_path],
+            cwd=REPOSITORY,
+            env=os.environ | ENVIRONMENT | {"NO_PROXY": "127.0.0.1", "no_proxy": "127.0.0.1"},
+            capture_output=True,
+            text=True,
+            timeout=2 * PATIENCE,
+        )
+    print(done.stdout)
+    assert done.returncode == 0, done.stderr
+    _, _, gaps, usual, fingerprints = zip(*map(str.split, done.stdout.splitlines()[1:]), strict=True)
+    assert gaps == ("0",) * 5
+    assert all(0 < float(gap) < 1 for gap in usual)
+    assert len(set(fingerprints)) == 5
