@@ -29,6 +29,7 @@ from samebits.kernels.cuda.vocabulary import (
 
 _SPAN = tl.constexpr(4096)
 _WARPS = 8
+_TWO_ROWS_A_PROCESSOR = {"num_warps": 16, "maxnreg": 64}
 _NO_TOKEN = tl.constexpr(interface.NO_TOKEN)
 _GREEDY = tl.constexpr(interface.GREEDY)
 _WEIGHT_BITS = tl.constexpr(arithmetic.WEIGHT_BITS)
@@ -37,7 +38,7 @@ _SQRT_2 = tl.constexpr(arithmetic.SQRT_2)
 _LOG_TERMS = tl.constexpr(arithmetic.LOG_TERMS)
 _MIX_STEP, _MIX_FIRST, _MIX_SECOND = map(tl.constexpr, (arithmetic.MIX_STEP, *arithmetic.MIX_MULTIPLIERS))
 
-# A row's inverse temperature, the least weight that is still in, and the last such token's logit and id.
+# A row's inverse temperature, and the least weight and the last key of a token that is still in.
 Shaping: TypeAlias = tl.tuple
 
 
@@ -71,27 +72,24 @@ def _find_leaders(
 
 @triton.jit
 def _load_shaping(temperatures: tl.tensor, min_ps: tl.tensor, last_keys: tl.tensor) -> Shaping:
-    factor, least_weight, last_key = 1.0, 0.0, tl.full((), BELOW_ALL, tl.int64)
+    factor, least_weight, last_key = 1.0, 0.0, rank_key(tl.full((), -INFINITY, tl.float32), 0)
     if temperatures is not None:
         row = tl.program_id(0)
-        factor, last_key = tl.div_rn(1.0, tl.load(temperatures + row)), tl.load(last_keys + row)
+        factor = tl.div_rn(1.0, tl.load(temperatures + row))
+        last_key = tl.maximum(tl.load(last_keys + row), last_key)
         least_weight = (tl.load(min_ps + row) * WEIGHT_ONE).to(tl.int64).to(tl.float32)
-    return (
-        factor,
-        least_weight,
-        tl.where(last_key == BELOW_ALL, -INFINITY, logit_of(last_key)),
-        id_of(last_key),
-    )
+    return factor, least_weight, last_key
 
 
 @triton.jit
 def _shaped_weights(values: tl.tensor, ids: tl.tensor, top: tl.tensor, shaping: Shaping) -> tl.tensor:
-    # Comparing floats, and not keys or integer weights, halves the instructions.
-    factor, least_weight, last_logit, last_id = shaping
+    factor, least_weight, last_key = shaping
     scaled = values * factor
     weights = real_weight_of(scaled, top * factor)
-    in_rank = (scaled > last_logit) | ((scaled == last_logit) & (ids <= last_id))
-    return tl.where(in_rank & (weights >= least_weight), weights, 0.0).to(tl.int64)
+    # Instructions bound these passes, and comparing keys would take more. A tie goes to the lower id.
+    least_logits = tl.where(ids <= id_of(last_key), logit_of(last_key), logit_of(last_key + 2**32))
+    weights = tl.where(scaled >= least_logits, weights, 0.0)
+    return tl.where(weights >= least_weight, weights, 0.0).to(tl.int64)
 
 
 @triton.jit(do_not_specialize_on_alignment=["temperatures", "min_ps"])
@@ -110,12 +108,12 @@ def _weigh(
     """Each span's weight as it is, after temperature, min-p and top-k, or both."""
     follow_previous()
     values, ids = _load_span(logits, stride, vocabulary, tl.program_id(1))
+    shaping = _load_shaping(temperatures, min_ps, last_keys)
     top = logit_of(tl.max(_load_summaries(leaders, vocabulary, BELOW_ALL, SPANS)))
     place = tl.program_id(0) * SPANS + tl.program_id(1)
     if masses is not None:
         tl.store(masses + place, tl.sum(weight_of(values, top)))
     if shaped_masses is not None:
-        shaping = _load_shaping(temperatures, min_ps, last_keys)
         tl.store(shaped_masses + place, tl.sum(_shaped_weights(values, ids, top, shaping)))
 
 
@@ -144,22 +142,27 @@ def _next_bits(bits: tl.tensor) -> tl.tensor:
 def _pick_within(
     source: tl.tuple, top: tl.tensor, shaping: Shaping, masses: tl.tensor, bits: tl.tensor, top_p: tl.tensor
 ) -> tl.tensor:
-    """Pick until top-p keeps the token. That takes about one pass over the row, and no selection."""
+    """Pick until top-p keeps the token."""
     logits, stride, vocabulary = source
-    factor, least_weight, last_logit, last_id = shaping
+    factor, least_weight, last_key = shaping
     limit = top_p_weight(top_p, tl.sum(masses))
     token, rejected = 0, True
     while rejected:
-        token = _pick(source, top, (factor, least_weight, last_logit, last_id), masses, bits)
+        token = _pick(source, top, (factor, least_weight, last_key), masses, bits)
         rejected = top_p < 1.0
         if rejected:
             logit = tl.load(logits + tl.program_id(0).to(tl.int64) * stride + token)
-            last_logit, last_id = logit * factor, token - 1
-            for span in tl.range(tl.cdiv(vocabulary, _SPAN), num_stages=3):
-                values, ids = _load_span(logits, stride, vocabulary, span)
-                ahead = _shaped_weights(values, ids, top, (factor, least_weight, last_logit, last_id))
-                masses = tl.where(tl.arange(0, masses.shape[0]) == span, tl.sum(ahead), masses)
-            rejected = tl.sum(masses) >= limit
+            last_key = rank_key(logit * factor, token) + 1
+            span = 0
+            values, ids = _load_span(logits, stride, vocabulary, span)
+            # Each span that is weighed again lowers a bound on what is ahead. Most tokens pass after a few.
+            while rejected & (span * _SPAN < vocabulary):
+                coming = _load_span(logits, stride, vocabulary, span + 1)
+                ahead = tl.sum(_shaped_weights(values, ids, top, (factor, least_weight, last_key)))
+                masses = tl.where(tl.arange(0, masses.shape[0]) == span, ahead, masses)
+                rejected = tl.sum(masses) >= limit
+                values, ids = coming
+                span += 1
             bits = _next_bits(bits)
     return token
 
@@ -281,12 +284,12 @@ class Spans:
             tables = masses, None
         else:
             return
-        launch(_weigh, grid, *self._source, *tables, *self._shaping, self._padded, num_warps=_WARPS)
+        launch(_weigh, grid, *self._source, *tables, *self._shaping, self._padded, num_warps=_WARPS // 2)
 
     def draw(self) -> Tensor:
         tokens = self._logits.new_empty(len(self._logits), dtype=torch.int32)
         drawing = self._drawn_masses, *self._shaping, self._top_p, self._noise
-        launch(_draw, (len(tokens),), *self._source, *drawing, tokens, self._padded, num_warps=_WARPS)
+        launch(_draw, (len(tokens),), *self._source, *drawing, tokens, self._padded, **_TWO_ROWS_A_PROCESSOR)
         return tokens
 
     def logprobs(self, tokens: Tensor, count: int) -> interface.Logprobs:
