@@ -49,6 +49,18 @@ def test_the_documented_command_on_an_embedded_ray(tmp_path, monkeypatch):
     check_example(tmp_path / "out")
 
 
+@pytest.mark.slow
+def test_the_documented_batch_with_receipts_replays(tmp_path, monkeypatch):
+    monkeypatch.delenv("RAY_ADDRESS", raising=False)
+    locate(SMOLLM2, weights=True)
+    place = {"answers.jsonl": tmp_path / "out"}
+    for words in ("run-batch", "Instruct answers.jsonl"):
+        status, log = run(documented("receipts.md", words, place))
+        assert status == 0, log
+    assert "3 matched" in log
+    check_example(tmp_path / "out")
+
+
 @pytest.fixture
 def command(tmp_path):
     """Unseeded requests of many lengths, and one that the server refuses."""
