@@ -208,8 +208,10 @@ class Router:
         self._waiting[ticket] = loop.call_later(self._options.replica_wait, self._expire, ticket)
 
     def _expire(self, ticket: Ticket) -> None:
-        if self._ready():  # it only waits for its turn
-            self._waiting[ticket] = asyncio.get_running_loop().call_later(1, self._expire, ticket)
+        """Only time without any replica counts, and not a wait for its turn or for the end of a pause."""
+        outage = time.monotonic() - max(replica.lost_at for replica in self._replicas)
+        if (left := 1 if self._ready() else self._options.replica_wait - outage) > 0:
+            self._waiting[ticket] = asyncio.get_running_loop().call_later(left, self._expire, ticket)
             return
         self._stop_waiting(ticket)
         waited = f"No replica came back within {self._options.replica_wait:g} s. Try again later."

@@ -34,6 +34,7 @@ class Replica:
         self.stats: EngineStats | None = None
         self.cache_blocks = 0
         self.worked_at = 0.0  # when it last started or stepped
+        self.lost_at = 0.0  # when it last stopped being ready
         self.requests_served = self.restarts = 0
         self._owed: dict[int, tuple[Ticket, int]] = {}  # by request id: a ticket, and which of its answers
 
@@ -52,6 +53,8 @@ class Replica:
 
     def close(self, state: State, failure: str) -> list[Ticket]:
         """Returns the tickets that it leaves unfinished."""
+        if self.state == "ready":
+            self.lost_at = time.monotonic()
         self.state, self.failure, self.workers, self.stats = state, failure, [], None
         orphans = self.tickets
         self._owed.clear()

@@ -140,6 +140,19 @@ async def test_with_no_replica_a_request_waits_for_one_and_then_gives_up():
 
 
 @in_a_loop
+async def test_a_request_that_was_held_back_gets_the_whole_wait_once_its_replica_dies():
+    cluster = Cluster(1, replica_wait=600)
+    cluster.router.paused = True
+    ticket = cluster.submit()
+    cluster.crash(0)
+    cluster.router._expire(ticket)  # as if it had been held back for those 600 s
+    assert not ticket.over
+    cluster.replicas[0].lost_at -= 600
+    cluster.router._expire(ticket)
+    assert ticket.over
+
+
+@in_a_loop
 async def test_a_request_that_gains_tokens_between_crashes_is_never_blamed():
     cluster = Cluster(1)
     ticket = cluster.submit()
