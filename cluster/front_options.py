@@ -30,6 +30,8 @@ class FrontOptions:
 
     def __post_init__(self) -> None:
         self.template_date  # noqa: B018
+        if self.api_key and not (self.api_key.strip() and self.api_key.strip().isprintable()):
+            raise StartupError("--api-key (or VLLM_API_KEY) must be one line of printable text.")
         _check_among("--generation-config", self.generation_config, ("auto", "vllm"))
         _check_among("--reasoning-parser", self.reasoning_parser, REASONING_PARSERS)
         _check_among("--tool-call-parser", self.tool_call_parser, CALL_FORMATS)

@@ -12,7 +12,7 @@ class RequireKey:
 
     def __init__(self, app: ASGIApp, key: str) -> None:
         self._app = app
-        self._key = key.encode()
+        self._key = key.strip().encode()  # a key from a file ends in a newline, which no header can hold
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app

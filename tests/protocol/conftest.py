@@ -64,7 +64,7 @@ def start_puppet(folder):
     from tests.protocol.puppet import Puppet, serving
 
     def start(**options):
-        front = FrontOptions(api_key=None, **options)
+        front = FrontOptions(**{"api_key": None} | options)
         puppet = Puppet(Intake(folder, front), front)
         puppet.http = stack.enter_context(serving(puppet))
         return puppet

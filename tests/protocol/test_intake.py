@@ -56,6 +56,8 @@ def test_the_models_defaults_yield_to_the_flag_and_to_the_request(tmp_path):
         {"reasoning_parser": "x"},
         {"enable_auto_tool_choice": True},
         {"max_body_bytes": 0},
+        {"api_key": " \n"},
+        {"api_key": "two\nlines"},
     ],
     ids=str,
 )
