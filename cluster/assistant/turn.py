@@ -17,7 +17,8 @@ _SPACING = {"whitespace_flexible": False, "item_separator": ", ?", "key_separato
 
 
 def schema_part(schema: Mapping[str, Any]) -> Part:
-    return {"json_schema": {**schema, "x-guidance": _SPACING}}
+    own = schema.get("x-guidance", {})  # llguidance's options; it refuses any that are malformed
+    return {"json_schema": {**schema, "x-guidance": {**_SPACING, **own} if isinstance(own, Mapping) else own}}
 
 
 def thinking_after(prompt: str) -> Thinking:

@@ -3,7 +3,7 @@
 from dataclasses import fields
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from samebits.cluster.text.intake import Intake
 from samebits.cluster.text.limits import MAX_ANSWERS, MAX_CHOICES, MAX_PROMPTS, at_most
@@ -15,6 +15,7 @@ from samebits.kernels.errors import RequestError
 _IGNORED = {
     "metadata",
     "parallel_tool_calls",
+    "prediction",
     "priority",
     "prompt_cache_key",
     "prompt_cache_retention",
@@ -25,23 +26,31 @@ _IGNORED = {
     "store",
     "user",
 }
-# What is not implemented, with the values that ask for nothing. Any other unknown field must be null.
+# What is not implemented, with the values that ask for nothing. Any other unknown field must be empty.
 _NEUTRAL: dict[str, tuple[object, ...]] = {
-    "bad_words": ([],),
     "best_of": (1,),
     "echo": (False,),
     "function_call": ("none", "auto"),
-    "functions": ([],),
     "length_penalty": (1,),
     "modalities": (["text"],),
     "suffix": ("",),
     "tool_choice": ("none", "auto"),
-    "tools": ([],),
     "use_beam_search": (False,),
 }
+_EMPTY: tuple[object, ...] = (None, [], {})
+# vLLM's former names for the fields of `structured_outputs`.
+_GUIDED = ("guided_choice", "guided_grammar", "guided_json", "guided_regex")
 
 _Item = TypeVar("_Item")
 List = Annotated[list[_Item], Field(fail_fast=True)]  # a million bad items must not make a million errors
+
+
+def _whole(value: object) -> object:
+    """A tool that holds every number as a float writes 16 as 16.0."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+Whole = Annotated[int, BeforeValidator(_whole)]
 
 
 class _Strict(BaseModel):
@@ -76,6 +85,14 @@ class StructuredOutputs(_Strict, extra="forbid"):
     choice: List[str] | None = None
     grammar: str | None = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _without_unset(cls, given: object) -> object:
+        """A client that dumps vLLM's own class sends every option of it, as null or false."""
+        if not isinstance(given, dict):
+            return given
+        return {name: value for name, value in given.items() if value is not None and value is not False}
+
     def wish(self) -> StructuredOutputsParams:
         others = {name: value for name, value in vars(self).items() if name != "json_schema"}
         return StructuredOutputsParams(json=self.json_schema, **others)
@@ -89,9 +106,12 @@ class ForModel(_Strict, extra="allow"):
     def refuse_unknown_fields(self) -> None:
         """Ignoring one would give an answer to another request than the one that was asked."""
         for name, value in (self.model_extra or {}).items():
-            if not (value is None or name in _IGNORED or value in _NEUTRAL.get(name, ())):
-                message = f"`{name}` is not implemented, and would change the answer. Leave it out."
-                raise RequestError(message, name)
+            if value in _EMPTY or name in _IGNORED or value in _NEUTRAL.get(name, ()):
+                continue
+            advice = "Leave it out."
+            if name in _GUIDED:
+                advice = f"Send it as `structured_outputs.{name.removeprefix('guided_')}`."
+            raise RequestError(f"`{name}` is not implemented, and would change the answer. {advice}", name)
 
 
 class Conversation(_Strict):
@@ -131,12 +151,14 @@ class Body(ForModel):
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
 
-    n: int | None = None
+    n: Whole | None = None
+    max_tokens: Whole | None = None
+    max_completion_tokens: Whole | None = None
     temperature: float | None = None
     top_p: float | None = None
-    top_k: int | None = None
+    top_k: Whole | None = None
     min_p: float | None = None
-    seed: int | None = None
+    seed: Whole | None = None
     stop: str | List[str] | None = None
     stop_token_ids: List[int] | None = None
     ignore_eos: bool | None = None
@@ -145,10 +167,10 @@ class Body(ForModel):
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
-    min_tokens: int | None = None
+    min_tokens: Whole | None = None
     logit_bias: dict[str, Any] | None = None
-    prompt_logprobs: int | None = None
-    truncate_prompt_tokens: int | None = None
+    prompt_logprobs: Whole | None = None
+    truncate_prompt_tokens: Whole | None = None
     cache_salt: str | None = None
 
     def answer_count(self) -> int:
@@ -172,7 +194,9 @@ class Body(ForModel):
                 raise RequestError(message, "response_format")
             wish = self.structured_outputs.wish()
         given = {name: value for name in _SAMPLING_FIELDS if (value := getattr(self, name)) is not None}
-        return intake.default_params(**given | particular | {"structured_outputs": wish})
+        length = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+        given |= {"max_tokens": length, "structured_outputs": wish}
+        return intake.default_params(**given | particular)
 
 
 _SAMPLING_FIELDS = {field.name for field in fields(SamplingParams)} & Body.model_fields.keys()
@@ -182,8 +206,8 @@ class CompletionBody(Body):
     prompt_field = "prompt"
 
     prompt: str | List[int] | List[str] | List[List[int]]
-    max_tokens: int | None = 16  # null fills the context
-    logprobs: int | None = None
+    max_tokens: Whole | None = 16  # null fills the context
+    logprobs: Whole | None = None
     echo: bool | None = None
     add_special_tokens: bool | None = None
 
@@ -201,9 +225,7 @@ class CompletionBody(Body):
         scored = self.prompt_logprobs
         if self.echo and self.logprobs is not None:
             scored = self.logprobs if scored is None else scored
-        return self._params(
-            intake, max_tokens=self.max_tokens, logprobs=self.logprobs, prompt_logprobs=scored
-        )
+        return self._params(intake, logprobs=self.logprobs, prompt_logprobs=scored)
 
     def _listed(self) -> list[str | list[int]]:
         given: Any = self.prompt
@@ -214,10 +236,8 @@ class ChatBody(Conversation, Body):
     prompt_field = "messages"
 
     messages: List[dict[str, Any]]
-    max_tokens: int | None = None
-    max_completion_tokens: int | None = None
     logprobs: bool | None = None
-    top_logprobs: int | None = None
+    top_logprobs: Whole | None = None
     tool_choice: Literal["none", "auto", "required"] | dict[str, Any] | None = None
     parallel_tool_calls: bool | None = None
     include_reasoning: bool | None = None
@@ -234,11 +254,7 @@ class ChatBody(Conversation, Body):
     def sampling_params(self, intake: Intake) -> SamplingParams:
         if self.top_logprobs and not self.logprobs:
             raise RequestError("`top_logprobs` needs `logprobs` to be true.", "top_logprobs")
-        return self._params(
-            intake,
-            max_tokens=self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens,
-            logprobs=(self.top_logprobs or 0) if self.logprobs else None,
-        )
+        return self._params(intake, logprobs=(self.top_logprobs or 0) if self.logprobs else None)
 
 
 class TokenizeBody(Conversation, ForModel):

@@ -9,7 +9,7 @@ from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
-from samebits.cluster.ticket import UnavailableError
+from samebits.cluster.ticket import AnswerError, UnavailableError
 from samebits.kernels.errors import RequestError, SamebitsError
 
 
@@ -34,6 +34,8 @@ class ErrorBody(BaseModel):
 
 ERROR_SCHEMA = {"model": ErrorBody}  # for the OpenAPI schema
 _RETRY_SOON = {"retry-after": "1"}
+# OpenAI's clients repeat a 500 twice, and a request that kills its replica would do so each time.
+_NO_RETRY = {"x-should-retry": "false"}
 
 
 def error_response(
@@ -66,6 +68,8 @@ def explain(error: Exception) -> Response:
             return error_response(429, str(error), code="rate_limit_exceeded", headers=_RETRY_SOON)
         case UnavailableError():
             return error_response(503, str(error), headers=_RETRY_SOON)
+        case AnswerError():
+            return error_response(500, str(error), headers=_NO_RETRY)
         case SamebitsError():
             return error_response(500, str(error))
     return error_response(500, "The server met an error of its own. Its log has the cause.")

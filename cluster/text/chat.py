@@ -150,7 +150,7 @@ def _with_parsed_calls(message: dict[str, Any]) -> dict[str, Any]:
 
 def _part_text(part: object) -> str:
     match part:
-        case {"type": "text", "text": str(text)}:
+        case str(text) | {"type": "text" | "input_text" | "output_text", "text": str(text)}:
             return text
     raise RequestError(
         'Only text is implemented. Send each content part as {"type": "text", "text": "..."}.', "messages"

@@ -115,4 +115,6 @@ def _trial(grammar: str) -> str:
     if trial.returncode:
         raise SamebitsError(f"llguidance cannot be run: {trial.stderr.decode(errors='replace')[-300:]}")
     fault = trial.stdout.decode().partition("\n")[0][:300]
+    if "coerce_one_of" in fault:
+        return "a `oneOf` has branches that overlap. Write `anyOf`, or require a property that differs."
     return "no text matches it." if fault == "NoExtensionBias" else fault

@@ -45,6 +45,7 @@ def with_schema(schema):
 
 
 CHAIN = {str(link): {"$ref": f"#/$defs/{link + 1}"} for link in range(6000)} | {"6000": {}}
+OVERLAPPING = {"oneOf": [{"type": "integer"}, {"type": "number"}]}
 REFUSED = {
     "prompts": ({"prompt": [[1]] * 2049}, "2048"),
     "choices": ({"n": 1025}, "1024"),
@@ -70,6 +71,10 @@ REFUSED = {
         with_schema({"type": "string", "minLength": 2, "maxLength": 1}),
         "Unsatisfiable",
     ),
+    "an unclear choice": (with_schema(OVERLAPPING), "anyOf"),
+    "a bad option of llguidance": (with_schema({"x-guidance": 1}), "cannot be enforced"),
+    "a former name": ({"guided_regex": "a"}, "structured_outputs.regex"),
+    "half a token": ({"max_tokens": 1.5}, "integer"),
     "no schema": ({"response_format": {"type": "json_schema"}}, "required"),
     "a bad regex": ({"structured_outputs": {"regex": "("}}, "regex"),
     "an endless rule": ({"structured_outputs": {"grammar": "start: start"}}, "no text matches"),
@@ -94,6 +99,44 @@ def test_requests_at_the_limits_pass(puppet):
     for body in ({"prompt": "Hi"} | edge | with_schema(nested(63)), {"prompt": [[1]] * 2048, "n": 2}):
         assert puppet.http.post("/v1/completions", json=body).status_code == 200
     assert len(puppet.requests) == 1 + 4096
+
+
+def test_what_vllm_takes_is_read_as_vllm_reads_it(puppet):
+    def sent(route="/v1/completions", **body):
+        response = puppet.http.post(route, json={"seed": 1} | body)
+        assert response.status_code == 200, response.text
+        return puppet.requests[-1].prompt, puppet.requests[-1].sampling
+
+    plain = sent(prompt="Hi", max_tokens=40, top_k=5)
+    assert sent(prompt="Hi", max_tokens=40.0, top_k=5.0, seed=1.0, vllm_xargs={}, bad_words=[]) == plain
+    assert sent(prompt="Hi", max_completion_tokens=40, top_k=5) == plain
+    dumped = {"regex": "a", "json": None, "structural_tag": None, "disable_any_whitespace": False}
+    assert sent(prompt="Hi", structured_outputs=dumped) == sent(
+        prompt="Hi", structured_outputs={"regex": "a"}
+    )
+    assert sent(prompt="Hi", **with_schema(OVERLAPPING | {"x-guidance": {"coerce_one_of": True}}))[1].grammar
+    chat, parts = "/v1/chat/completions", ["a", {"type": "input_text", "text": "b"}]
+    listed, whole = ([{"role": "user", "content": content}] for content in (parts, "a\nb"))
+    assert sent(chat, messages=listed) == sent(chat, messages=whole)
+
+
+def test_the_openai_package_does_not_repeat_a_request_that_failed_alone(puppet):
+    puppet.script = None
+    openai, url = pytest.importorskip("openai"), f"{puppet.http.base_url}/v1"
+    with openai.OpenAI(base_url=url, api_key="none", timeout=30) as client, ThreadPoolExecutor(1) as pool:
+        asking = pool.submit(client.completions.create, model="puppet", prompt="Hi")
+        [request] = wait_for(lambda: puppet.requests, "the request")
+        puppet.script = [EOS]  # a second try would succeed
+        failure = Update(request.id, finish_reason="error", error="It killed its replica.")
+        puppet.loop.call_soon_threadsafe(puppet.say, [failure])
+        with pytest.raises(openai.InternalServerError, match="killed"):
+            asking.result()
+
+
+def test_a_key_may_end_in_the_newline_of_its_file(start_puppet):
+    http = start_puppet(api_key="secret\n").http
+    replies = [http.get("/v1/models", headers={"authorization": f"Bearer {key}"}) for key in ("secret", "x")]
+    assert [reply.status_code for reply in replies] == [200, 401]
 
 
 def test_a_schemas_reference_is_never_fetched(puppet):
