@@ -56,6 +56,10 @@ def run_sizes(runner: Runner, *, capture: bool) -> None:
     batches += [_prefill(capacity, rows, _EVERYTHING if rows <= SCORED_ROWS else _GREEDY) for rows in mixed]
     # Largest first, so that the smaller graphs fit in the memory that it took.
     batches.sort(key=lambda batch: -len(batch.token_ids))
+    # An expert's tile follows its share of the rows, so it can also change in steps too large for a graph.
+    rows = mixed[-1]
+    while (rows := 2 * rows) < capacity.tokens:
+        runner.launch(_prefill(capacity, rows)).wait()
     for batch in batches:
         runner.launch(batch).wait()
     if runner.speculation:
