@@ -43,8 +43,14 @@ class Started(NamedTuple):
     weights: WeightUpdates
 
 
+@torch.inference_mode(False)  # or the cache could be written only in that mode
 def start(config: EngineConfig, seat: Seat | None = None, updates: Sequence[Checkpoint] = ()) -> Started:
     """Every rank of a group calls this at the same time. What one of them refuses, all refuse."""
+    if (default := torch.get_default_device()).type != "cpu":
+        raise StartupError(
+            f"torch's default device is {default}, and the engine needs it to be the CPU. Call "
+            "torch.set_default_device(None), and choose the engine's device with `device`."
+        )
     ranks = Ranks(config, seat)
     try:
         return _start(config, ranks, updates)

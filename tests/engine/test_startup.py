@@ -8,7 +8,9 @@ from samebits.kernels import selftest
 from samebits.kernels.errors import StartupError
 from samebits.workers import startup
 from samebits.workers.execution import memory
-from tests.support.engine import DENSE, EXPERTS, tiny_engine
+from samebits.workers.messages import Request, Sampling
+from tests.support.checkpoints import tiny_checkpoint
+from tests.support.engine import DENSE, EXPERTS, run, tiny_engine
 
 
 def fingerprint(family=DENSE, **options):
@@ -28,6 +30,20 @@ def test_a_device_that_fails_the_self_test_says_so_and_gets_its_own_fingerprint(
     monkeypatch.setattr(selftest, "deviation", lambda *args, **kwargs: "other bits")
     assert fingerprint() != usual
     assert "self-test" in caplog.text
+
+
+def test_an_engine_made_in_inference_mode_serves_outside_it():
+    request = Request(0, [5, 6, 7], Sampling(max_tokens=2, logprobs=1))
+    expected = run(tiny_engine(DENSE), [request])
+    with torch.inference_mode():
+        engine = tiny_engine(DENSE)
+    assert run(engine, [request]) == expected
+
+
+def test_another_default_device_is_refused():
+    tiny_checkpoint(DENSE)
+    with torch.device("meta"), pytest.raises(StartupError, match="default device is meta"):
+        tiny_engine(DENSE)
 
 
 def test_a_length_that_nobody_set_is_lowered_to_fit_the_cache(caplog):
