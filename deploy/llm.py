@@ -3,7 +3,7 @@
 import logging
 import os
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol, Self, cast
 
 from tqdm import tqdm
@@ -70,7 +70,8 @@ class LLM:
         use_tqdm: bool = True,
     ) -> list[RequestOutput]:
         """A prompt is a string or `{"prompt_token_ids": [...]}`. Results come in the prompts' order."""
-        listed = [prompts] if isinstance(prompts, str | Mapping) else prompts
+        several = isinstance(prompts, Iterable) and not isinstance(prompts, str | Mapping)
+        listed = prompts if several else [prompts]
         return self._answer([self._prompt(given) for given in listed], sampling_params, use_tqdm)
 
     def chat(
@@ -145,6 +146,10 @@ class LLM:
     def _answer(self, prompts: list[Prompt], params: Params, use_tqdm: bool) -> list[RequestOutput]:
         if not isinstance(params, Sequence):
             params = [params or self._intake.default_params()] * len(prompts)
+        if not all(isinstance(each, SamplingParams) for each in params):
+            raise RequestError(
+                "sampling_params must be a SamplingParams or a list of them.", "sampling_params"
+            )
         if len(params) != len(prompts):
             raise RequestError(
                 f"There are {len(prompts)} prompts and {len(params)} sampling parameters. "

@@ -47,6 +47,11 @@ class EngineConfig:
             raise StartupError("Give a model: a Hugging Face name or a folder.")
         if self.device not in (None, "cpu", "cuda"):
             raise StartupError(f"--device must be cpu or cuda, not {self.device!r}.")
+        for name in ("invariant", "enable_prefix_caching", "enforce_eager", "enable_expert_parallel"):
+            if (switch := getattr(self, name)) not in (True, False):
+                raise StartupError(f"`{name}` must be True or False, not {switch!r}.")
+        if not isinstance(self.attention_backend, str | None):
+            raise StartupError(f"--attention-backend must be a name, not {self.attention_backend!r}.")
         if self.load_format not in ("auto", "dummy"):
             raise StartupError(f"--load-format must be auto or dummy, not {self.load_format!r}.")
         if (placement := self.expert_placement_strategy) not in ("linear", "round_robin"):

@@ -90,6 +90,10 @@ def test_without_a_tokenizer_and_after_closing():
         assert (result.outputs[0].text, len(result.outputs[0].token_ids)) == ("", 16)
         with pytest.raises(RequestError, match="token ids"):
             bare.generate("text")
+        with pytest.raises(RequestError, match="A prompt must be"):
+            bare.generate(None)
+        with pytest.raises(RequestError, match="must be a SamplingParams"):
+            bare.generate({"prompt_token_ids": [5]}, {"max_tokens": 1})
     with pytest.raises(SamebitsError, match="closed"):
         bare.generate({"prompt_token_ids": [5]})
 

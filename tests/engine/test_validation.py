@@ -62,6 +62,7 @@ def test_a_bad_prompt_is_named(prompt):
     [
         {"device": "tpu"},
         {"load_format": "gguf"},
+        {"attention_backend": 3},
         {"block_size": 0},
         {"max_model_len": -1},
         {"max_num_seqs": None},
@@ -83,6 +84,11 @@ def test_a_bad_option_is_named_by_its_flag(option):
     [name] = option
     with pytest.raises(StartupError, match="--" + name.replace("_", "-")):
         EngineConfig(model="a/b", **option)
+
+
+def test_a_switch_is_not_read_from_text():
+    with pytest.raises(StartupError, match="`invariant` must be True or False"):
+        EngineConfig(model="a/b", invariant="false")
 
 
 def test_one_lookup_bound_stands_for_both():
