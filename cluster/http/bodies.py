@@ -69,13 +69,19 @@ class NamedSchema(_Strict):
 class ResponseFormat(_Strict):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
+    misplaced: Any = Field(None, alias="schema")  # where some other servers take it
 
     def wish(self) -> StructuredOutputsParams | None:
-        if self.type != "json_schema":
-            return None if self.type == "text" else StructuredOutputsParams(json_object=True)
-        if self.json_schema is None or self.json_schema.json_schema is None:
-            raise RequestError("`response_format.json_schema.schema` is required.", "response_format")
-        return StructuredOutputsParams(json=self.json_schema.json_schema)
+        schema = self.json_schema.json_schema if self.json_schema else None
+        if self.misplaced is not None or (schema is not None) != (self.type == "json_schema"):
+            raise RequestError(
+                'A schema is required with the type "json_schema", and is read nowhere else. Send '
+                '{"type": "json_schema", "json_schema": {"schema": {...}}}.',
+                "response_format",
+            )
+        if self.type == "json_object":
+            return StructuredOutputsParams(json_object=True)
+        return None if schema is None else StructuredOutputsParams(json=schema)
 
 
 class StructuredOutputs(_Strict, extra="forbid"):

@@ -59,6 +59,14 @@ class ChatTemplate:
         if not messages:
             raise RequestError("`messages` is empty. Send at least one message.", "messages")
         conversation = [self._plain(message) for message in messages]
+        own = {
+            "add_generation_prompt": add_generation_prompt,
+            "continue_final_message": continue_final_message,
+        }
+        for name, value in own.items():
+            if variables.get(name, value) != value:
+                message = f"Give `{name}` beside `chat_template_kwargs`, and not inside it."
+                raise RequestError(message, "chat_template_kwargs")
         context = {"tools": None, "documents": None, **variables}
         context["add_generation_prompt"] = add_generation_prompt
         if not continue_final_message:

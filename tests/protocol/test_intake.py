@@ -95,6 +95,8 @@ def test_the_last_message_can_be_continued_and_a_prompt_truncated(folder):
     intake, messages = Intake(folder), [*HELLO, {"role": "assistant", "content": "Hello "}]
     prompt = intake.chat_prompt(messages, False, None, continue_final_message=True)
     assert prompt.text.endswith("<|im_start|>assistant\nHello ")
+    with pytest.raises(RequestError, match="`continue_final_message` beside"):
+        intake.chat_prompt(messages, False, {"continue_final_message": True})
     [[answer]] = intake.open([prompt], [SamplingParams(truncate_prompt_tokens=3)], INFO)
     assert answer.request.prompt == prompt.token_ids[-3:]
     with pytest.raises(RequestError, match="maximum context length is 2 tokens"):

@@ -75,6 +75,11 @@ REFUSED = {
     "a bad option of llguidance": (with_schema({"x-guidance": 1}), "cannot be enforced"),
     "a former name": ({"guided_regex": "a"}, "structured_outputs.regex"),
     "half a token": ({"max_tokens": 1.5}, "integer"),
+    "a misplaced schema": ({"response_format": {"type": "json_object", "schema": {}}}, "nowhere else"),
+    "an unread schema": (
+        {"response_format": {"type": "text", "json_schema": {"schema": {}}}},
+        "nowhere else",
+    ),
     "no schema": ({"response_format": {"type": "json_schema"}}, "required"),
     "a bad regex": ({"structured_outputs": {"regex": "("}}, "regex"),
     "an endless rule": ({"structured_outputs": {"grammar": "start: start"}}, "no text matches"),
