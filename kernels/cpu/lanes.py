@@ -4,8 +4,8 @@ A *panel* is bf16 [depth, LANES]. An *operand* holds up to MAX_ROWS rows to mult
 [depth / 16, rows, 2, 16] 32-bit words: 16 values in fp32, then their exponents, each twice in int16.
 
 While a group's E lies between _LOWEST and _HIGHEST, fp32 holds every product that matters exactly, scaling by
-2^(25 - E) is exact, and converting to int32 is the rule's cut. A lane that leaves this range becomes NaN and
-stays NaN, for `dot.py` to work out again.
+2^(25 - E) is exact, and converting to int32 is the rule's cut. A lane that leaves this range, or whose total
+nears the end of int32, becomes NaN and stays NaN, for `dot.py` to work out again.
 """
 
 from typing import Any
@@ -27,6 +27,8 @@ _LOWEST, _HIGHEST = _BIAS - 100, _BIAS + 120
 # Exponents that keep a product out of the maximum, or force it out of range, whatever the other factor is.
 _OF_ZERO, _OF_NON_FINITE = -2000, 8000
 _SIGN = -(2**31)
+# A total is below 65.5 * 2^25, so one that wraps around int32 ends up this near to its end.
+_WRAP_MARGIN = 2**26
 # Inside `add_products` even lanes come first, because bf16 pairs widen to that order without a shuffle.
 _EVEN_THEN_ODD = [*range(0, LANES, 2), *range(1, LANES, 2)]
 _INTERLEAVED = [_EVEN_THEN_ODD.index(lane) for lane in range(LANES)]
@@ -70,39 +72,47 @@ class _PanelGroup:
     def _word(self, operand: Any, index: int, element: Any, lanes: int) -> Vector:
         return Vector.load(self.builder, _offset(self.builder, operand, index), element, 1).repeat(lanes)
 
-    def _top_exponent(self, operand: Any) -> Vector:
-        """The largest of the products' exponents, with the bias."""
+    def _top_power(self, operand: Any) -> Vector:
+        """The fp32 bits of 2^(the products' largest exponent), or 0 if all products are zero."""
         top = self.least_top
         for k, exponents in enumerate(self.exponents):
             top = top.max(exponents + self._word(operand, DOT_GROUP + k, I32, LANES // 2).view(I16))
-        return top.shuffle(top, _EVEN_THEN_ODD).convert("sext", I32)
+        ceiling = (top - _OF_ZERO // 2).max(0).min(0xFF)
+        return _widen(top.max(1).min(ceiling) << 7).view(I32)
+
+    def _scale(self, operand: Any, sums: Vector) -> Vector:
+        """2^(25 - E), or NaN in the lanes where E is out of range."""
+        top = self._top_power(operand).max(sums.view(I32) & ~_SIGN)
+        # Moving the range to the bottom of int32 lets one comparison test both of its ends.
+        shift = -_SIGN - (_LOWEST << 23)
+        out_of_range = (top + shift > (_HIGHEST - _LOWEST << 23) + _SIGN) & (top > 0)
+        power = top.max(_LOWEST << 23) & (0xFF << 23)
+        return _inverse(power.view(F32), DOT_BITS).replace(out_of_range, float("nan"))
 
     def add(self, operand: Any, sums: Vector) -> Vector:
         """One step of the rule."""
-        of_products = self._top_exponent(operand)
-        magnitudes = sums.view(I32) & ~_SIGN
-        top = of_products.max(magnitudes >> 23)
-        any_term = (of_products > _OF_ZERO // 2) | (magnitudes > 0)
-        out_of_range = (top > _HIGHEST) | ((top < _LOWEST) & any_term)
-        unit = (top.max(_LOWEST) - DOT_BITS) << 23
-        scale = ((unit & 0) + (2 * _BIAS << 23) - unit).view(F32)
-
-        products = unit & 0
+        scale = self._scale(operand, sums)
+        total = (sums * scale).convert("fptosi", I32)
         for k, values in enumerate(self.values):
-            products += (values * self._word(operand, k, F32, LANES) * scale).convert("fptosi", I32)
-        result = _cut_sum(products, (sums * scale).convert("fptosi", I32), unit)
-        # The select also drops what `fptosi` leaves undefined in such lanes.
-        return result.replace(out_of_range, float("nan"))
+            total += (values * self._word(operand, k, F32, LANES) * scale).convert("fptosi", I32)
+        return _cut(total, scale)
 
 
-def _cut_sum(a: Vector, b: Vector, unit: Vector) -> Vector:
-    """(a + b) * unit, cut toward zero to fp32. The sum may need 33 bits."""
-    wrapped = a + b
-    sign = ((a & b) | ((a | b) & wrapped)) & _SIGN
-    magnitude = wrapped.replace(sign < 0, (wrapped & 0) - wrapped)
+def _inverse(power: Vector, exponent: int = 0) -> Vector:
+    """2^exponent over a power of two."""
+    bits = power.view(I32)
+    return ((bits & 0) + (2 * _BIAS << 23) - bits + (exponent << 23)).view(F32)
+
+
+def _cut(total: Vector, scale: Vector) -> Vector:
+    """total / scale, cut toward zero to fp32."""
+    magnitude = total.max((total & 0) - total)
     # With the first bit that does not fit cleared, rounding to nearest rounds down.
-    magnitude &= (magnitude >> 24) ^ -1
-    return magnitude.convert("uitofp", F32) * (unit | sign).view(F32)
+    cut = (magnitude & ((magnitude >> 24) ^ -1)).convert("sitofp", F32)
+    result = cut * (_inverse(scale).view(I32) | (total & _SIGN)).view(F32)
+    result = result.replace(magnitude + _WRAP_MARGIN < 0, float("nan"))
+    # This select also drops what `fptosi` leaves undefined in such lanes.
+    return result.replace(scale.view(I32) > 0xFF << 23, float("nan"))
 
 
 @intrinsic

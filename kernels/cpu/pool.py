@@ -132,7 +132,7 @@ class _Pool:
 
     def park(self) -> None:
         """Get the helpers out of compiled code, before the interpreter frees it."""
-        self._board[_HELPERS] = 0
+        self._words[_HELPERS] = 0
         while any(awake.is_set() for awake in self._awake):
             time.sleep(0.001)
 

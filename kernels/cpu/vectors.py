@@ -77,8 +77,14 @@ class Vector:
         return self._emit("select", mask.value, self._lift(other), self.value)
 
     def max(self, other: Operand) -> "Vector":
+        return self._call("smax", other)
+
+    def min(self, other: Operand) -> "Vector":
+        return self._call("smin", other)
+
+    def _call(self, intrinsic: str, other: Operand) -> "Vector":
         kind = self.value.type
-        name = f"llvm.smax.v{self.lanes}i{kind.element.width}"
+        name = f"llvm.{intrinsic}.v{self.lanes}i{kind.element.width}"
         function = cgutils.get_or_insert_function(
             self.builder.module, ir.FunctionType(kind, [kind] * 2), name
         )

@@ -36,6 +36,13 @@ def largest_mantissas():
     return x.bfloat16(), weight.bfloat16()
 
 
+def totals_near_32_bits():
+    x, weight = torch.full((TOKENS, COLUMNS), 255 / 128), torch.randint(244, 256, (ROWS, COLUMNS)) / 128
+    x[:, 1:16], x[:, 0] = 0, torch.tensor([1, 0.5, -1])
+    weight[::2] *= -1
+    return x.bfloat16(), weight.bfloat16()
+
+
 def zeros_beside_huge():
     x, weight = spread(TOKENS, -20, -10), spread(ROWS, -20, -10)
     x[:, ::3], weight[:, ::3] = 0, 2.0**127
@@ -68,6 +75,7 @@ CASES = {
     "overflow": exponents((60, 63), (60, 63)),
     "cancelling": cancelling,
     "largest mantissas": largest_mantissas,
+    "totals near 32 bits": totals_near_32_bits,
     "zeros beside huge factors": zeros_beside_huge,
     "negative zeros": negative_zeros,
     "non-finite": non_finite,
