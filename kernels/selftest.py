@@ -122,10 +122,10 @@ class _Probe:
         device, logits = self.kernels.device, self._fp32(2, 4, _VOCABULARY)
         logits[:, _VOCABULARY // 2 :: 7] = logits[:, : _VOCABULARY // 2 : 7].clone()
         truncation = Truncation(
-            temperature=torch.tensor([1, 0.6, 1.3, 0.9], device=device),
+            temperature=torch.tensor([1, 0.6, 1.3, 0.9], dtype=torch.float32, device=device),
             top_k=torch.tensor([0, 41, 0, 700], dtype=torch.int32, device=device),
-            top_p=torch.tensor([1, 1, 0.2, 0.9], device=device),
-            min_p=torch.tensor([0, 0, 0.02, 0.3], device=device),
+            top_p=torch.tensor([1, 1, 0.2, 0.9], dtype=torch.float32, device=device),
+            min_p=torch.tensor([0, 0, 0.02, 0.3], dtype=torch.float32, device=device),
         )
         noise = self._integers(63, len(logits))
         noise[0] = GREEDY

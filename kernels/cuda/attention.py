@@ -58,7 +58,7 @@ class _TritonPaged(PagedAttention):
         decode_walk = self._walk(decode_tile)
         partial_size = shape.kv_heads * decode_walk.lanes * (decode_walk.padded_size + 2)
         partials = _PARTIAL_BYTES // (partial_size * torch.float32.itemsize)
-        self._partials = torch.empty((partials, partial_size), device=self.device)
+        self._partials = torch.empty((partials, partial_size), dtype=torch.float32, device=self.device)
         self._arrivals = self._integers(partials, shape.kv_heads)
         self._jobs_at_once = ceil_div(hardware().processors * decode_tile.programs, shape.kv_heads)
 

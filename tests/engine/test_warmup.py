@@ -11,6 +11,7 @@ import triton
 from samebits.kernels import selftest
 from samebits.kernels.attention.base import Capacity
 from samebits.kernels.attention.selector import select
+from samebits.kernels.cpu.kernels import CpuKernels
 from samebits.kernels.cuda import tiles
 from samebits.kernels.cuda.kernels import CudaKernels
 from samebits.kernels.cuda.launch import hardware
@@ -75,3 +76,20 @@ def test_requests_launch_only_gpu_kernels_that_the_warm_up_did(launched, family,
     run(engine, requests, [max(0, 4 * (index - 40)) for index in range(len(requests))])
     assert launched <= warm
     assert not launched <= without_sizes
+
+
+@pytest.mark.slow
+def test_torchs_default_dtype_changes_no_kernel_and_no_known_answer(launched):
+    def start():
+        launched.clear()
+        tiny_engine(FAMILIES[0])
+        return set(launched), selftest.answers(
+            CpuKernels(torch.device("cpu")), mla=False, experts=False, fp8=False
+        )
+
+    usual = start()
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        assert start() == usual
+    finally:
+        torch.set_default_dtype(torch.float32)
