@@ -10,7 +10,7 @@ from samebits.workers.messages import Checkpoint, EngineInfo
 
 logger = logging.getLogger(__name__)
 
-_POLL_SECONDS = 0.005  # looking costs the path of a token nothing, as a signal would
+_POLL_SECONDS = 0.005  # polling adds nothing to the path of a token
 
 
 class Fleet(Protocol):

@@ -42,7 +42,7 @@ def transformers_logprobs(folder: Path, prompts: list[list[int]], answers: list[
 def main(url: str, steps: int, checkpoints: Path) -> None:
     server = httpx.Client(base_url=url, timeout=None)
     policy = TrainableModel(MODEL)
-    optimizer = torch.optim.Adam(policy.parameters(), lr=2e-5)
+    optimizer = torch.optim.Adam(policy.parameters(), lr=2e-4)
     run = Path(tempfile.mkdtemp(prefix="on-policy-", dir=checkpoints)).absolute()
     print("step  reward  gap to the trainer  gap to transformers  fingerprint")
     for step in range(steps):

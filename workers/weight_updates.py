@@ -1,6 +1,6 @@
 """New weights for a loaded model, in two passes: one reads and checks them all, the next writes in place.
 
-Either pass has one new matrix on the device at a time, and no address changes, so CUDA graphs stay valid.
+Either pass brings the matrices to the device one by one. No address changes, so CUDA graphs stay valid.
 """
 
 import json

@@ -112,8 +112,9 @@ class Supervisor:
 
     async def _restart(self, number: int, troubles: int, predecessors: list[Whereabouts]) -> str | None:
         """Returns the last failure, unless the group serves again."""
-        failure = None
-        for attempt in range(_ATTEMPTS):
+        failure, attempt = None, 0
+        while attempt < _ATTEMPTS:
+            updates = self.updates
             try:
                 self._retire(number)
                 await asyncio.sleep(pause(troubles + attempt))
@@ -126,6 +127,7 @@ class Supervisor:
             except Exception as error:
                 failure = str(error)
                 logger.warning("A restart of %s failed: %s", self._name(number), failure)
+                attempt += updates is self.updates  # otherwise a trainer may just have deleted its folder
             else:
                 return None
         self._retire(number)

@@ -4,6 +4,8 @@ import itertools
 import json
 import os
 import signal
+import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -13,12 +15,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from samebits.deploy.cli import main
 from tests.fleet.layouts import PARAMS, PROMPTS, Layout, ask, one_rank, serve
-from tests.fleet.test_llm_on_ray import run
+from tests.receipts.files import replay
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.engine import DENSE, EXPERTS, LATENT
-from tests.support.server import wait_for
+from tests.support.server import PATIENCE, REPOSITORY, wait_for
 from tests.weights.versions import checkpoint, fresh_state, later_tensors
 
 pytest.importorskip("ray")
@@ -73,7 +74,7 @@ def load(server):
         each.result()
 
 
-def check_updates_under_load(server, family, tmp_path, capsys):
+def check_updates_under_load(server, family, tmp_path):
     later = later_tensors(family)
     later[LAST][-1, -1] = torch.nan  # with TP, one rank alone reads it
     broken = checkpoint(family, tmp_path / "broken", later)
@@ -103,11 +104,9 @@ def check_updates_under_load(server, family, tmp_path, capsys):
     for fingerprint, folder in folders.items():
         choices = [reply["choices"][0] for _, reply in replies if reply["system_fingerprint"] == fingerprint]
         assert all(choice["finish_reason"] == "length" for choice in choices)
-        receipts = tmp_path / "receipts.jsonl"
-        receipts.write_text("".join(json.dumps(choice["receipt"]) + "\n" for choice in choices))
-        assert main(["replay", str(folder), str(receipts), "--device", "cpu"]) == 0
-        assert f"{len(choices)} matched" in capsys.readouterr().out
-    assert main(["replay", str(versions[0]), str(receipts), "--device", "cpu"]) == 2
+        receipts = [choice["receipt"] for choice in choices]
+        assert replay(folder, receipts)[:2] == (0, [f"{len(choices)} matched, 0 differed, 0 unchecked."])
+    assert replay(versions[0], receipts)[0] == 2
     print(f"{len(replies)} answers under {len(folders)} fingerprints were replayed.")
 
 
@@ -117,14 +116,14 @@ def server(standing_ray):
         yield server.ready()
 
 
-def test_updates_under_load_lose_no_request_and_each_answer_replays(server, tmp_path, capsys):
-    check_updates_under_load(server, DENSE, tmp_path, capsys)
+def test_updates_under_load_lose_no_request_and_each_answer_replays(server, tmp_path):
+    check_updates_under_load(server, DENSE, tmp_path)
 
 
 @pytest.mark.slow
-def test_the_same_with_replicas_that_share_their_experts(standing_ray, tmp_path, capsys):
+def test_the_same_with_replicas_that_share_their_experts(standing_ray, tmp_path):
     with start(LATENT, Layout(2, 2, "round_robin", "spread"), standing_ray) as server:
-        check_updates_under_load(server.ready(), LATENT, tmp_path, capsys)
+        check_updates_under_load(server.ready(), LATENT, tmp_path)
         check_reset(server)
 
 
@@ -229,9 +228,12 @@ with tiny_llm(tiny_checkpoint(family), tensor_parallel_size=2, enable_expert_par
 
 
 @pytest.mark.slow
-def test_an_llm_of_several_ranks_takes_named_tensors_and_keeps_them_over_a_restart(tmp_path):
-    quiet = "import logging; logging.disable()\n"  # the restart is logged
-    updated, restarted, refusal, patches, scratch = run(quiet + SCRIPT, EXPERTS)
+def test_an_llm_of_several_ranks_takes_named_tensors_and_keeps_them_over_a_restart(standing_ray, tmp_path):
+    command, environment = [sys.executable, "-c", SCRIPT, EXPERTS], os.environ | standing_ray.environment
+    done = subprocess.run(command, cwd=REPOSITORY, env=environment, capture_output=True, timeout=PATIENCE)
+    assert done.returncode == 0, done.stderr
+    [line] = [line for line in done.stdout.splitlines() if line.startswith(b"[[")]  # Ray reports the death
+    updated, restarted, refusal, patches, scratch = json.loads(line)
     tensors = later_tensors(EXPERTS, 1) | {
         "model.norm.weight": later_tensors(EXPERTS, 2)["model.norm.weight"]
     }

@@ -3,11 +3,15 @@
 import asyncio
 from dataclasses import replace
 
+import httpx
 import pytest
 
 from samebits.cluster.control import Control
 from samebits.cluster.fleet import wire
 from samebits.cluster.fleet.switch import switch
+from samebits.cluster.front_options import FrontOptions
+from samebits.cluster.http.app import Service, create_app
+from samebits.cluster.text.intake import Intake
 from samebits.cluster.ticket import UnavailableError
 from samebits.kernels.errors import RequestError
 from samebits.workers.messages import Checkpoint
@@ -99,6 +103,23 @@ async def test_a_shutdown_ends_a_pause():
     ticket = cluster.submit()
     await cluster.router.drain()
     assert ticket.begun
+
+
+@in_a_loop
+async def test_the_routes_need_the_flag_and_the_key():
+    async def post(route, **options):
+        cluster, front = Controlled(1), FrontOptions(**{"api_key": None} | options)
+        parts = {"intake": Intake(None), "router": cluster.router, "control": cluster.control}
+        transport = httpx.ASGITransport(create_app(Service(model="m", front=front, **parts)))
+        async with httpx.AsyncClient(transport=transport, base_url="http://test") as client:
+            return await client.post(route)
+
+    for route in ("/pause", "/resume", "/update_weights", "/reset_prefix_cache"):
+        response = await post(route)
+        assert (response.status_code, "--enable-weight-updates" in response.text) == (404, True)
+        assert (await post(route, enable_weight_updates=True, api_key="key")).status_code == 401
+    reply = (await post("/pause", enable_weight_updates=True)).json()
+    assert reply == {"paused": True, "system_fingerprint": "old"}
 
 
 class Answering:

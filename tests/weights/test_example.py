@@ -25,7 +25,8 @@ def test_the_example_has_no_gap_at_any_step_against_three_ranks(tmp_path):
         )
     print(done.stdout)
     assert done.returncode == 0, done.stderr
-    _, _, gaps, usual, fingerprints = zip(*map(str.split, done.stdout.splitlines()[1:]), strict=True)
+    _, rewards, gaps, usual, fingerprints = zip(*map(str.split, done.stdout.splitlines()[1:]), strict=True)
     assert gaps == ("0",) * 5
     assert all(0 < float(gap) < 1 for gap in usual)
     assert len(set(fingerprints)) == 5
+    assert float(rewards[-1]) > float(rewards[0])
