@@ -48,7 +48,11 @@ def ray_node(environment, *flags, prefix=()):
                 [
                     *(*prefix, *RAY, "start", "--disable-usage-stats", f"--temp-dir={scratch}/ray"),
                     *(f"--resources={json.dumps({'TPU': 0})}", f"--object-store-memory={OBJECT_STORE_BYTES}"),
-                    *("--min-worker-port=0", "--max-worker-port=0", f"--ray-client-server-port={free_port()}"),
+                    *(
+                        "--min-worker-port=0",
+                        "--max-worker-port=0",
+                        f"--ray-client-server-port={free_port()}",
+                    ),
                     *(f"--dashboard-agent-listen-port={free_port()}", *flags),
                 ],
                 env=os.environ | ENVIRONMENT | environment | settings | daemon_environment(scratch),
