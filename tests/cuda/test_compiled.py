@@ -1,14 +1,12 @@
 """Every GPU kernel compiles without a GPU, to instructions whose results IEEE 754 fixes."""
 
-import importlib
 import json
-import pkgutil
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
-import triton
 
 import samebits.kernels.cuda
 from tests.cuda.offline import SHARED_BYTES
@@ -19,11 +17,8 @@ SLOW = pytest.mark.slow
 
 
 def launched_kernels():
-    """The kernels that are launched, as opposed to called, are those that wait for the one before."""
-    for module in pkgutil.iter_modules(samebits.kernels.cuda.__path__, "samebits.kernels.cuda."):
-        for name, value in vars(importlib.import_module(module.name)).items():
-            if isinstance(value, triton.JITFunction) and "    follow_previous()" in value.src:
-                yield name
+    for path in Path(samebits.kernels.cuda.__file__).parent.glob("*.py"):
+        yield from re.findall(r" launch\(\s*(?:\w+\.)?(\w+),", path.read_text())
 
 
 def may_race(ptx):
