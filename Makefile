@@ -23,8 +23,9 @@ lint: $(INSTALLED)
 	$(PYTHON) -m mypy
 	"$$($(PYTHON) -c 'import sysconfig; print(sysconfig.get_path("scripts"))')/lint-imports"
 
+# Two at a time, because many tests wait for a server. Spinning threads would hold up the other.
 test: lint
-	$(PYTHON) -m pytest -m "not slow" $(ARGS)
+	OMP_WAIT_POLICY=passive $(PYTHON) -m pytest -m "not slow" -n 2 --dist loadfile $(ARGS)
 
 test-slow: $(INSTALLED)
 	$(PYTHON) -m pytest -m slow $(ARGS)

@@ -24,6 +24,8 @@ from samebits.deploy.service import open_service, prepare
 from samebits.kernels.errors import SamebitsError, StartupError
 from samebits.workers.config import EngineConfig
 
+logger = logging.getLogger(__name__)
+
 _GPU_WAIT_SECONDS = 60  # how long one start waits for GPUs that are busy
 
 
@@ -79,6 +81,8 @@ class Front:
         _stay_on_loopback()
         if not options.front.api_key:  # neither given nor set where the application was built
             options = options._replace(front=replace(options.front, api_key=os.environ.get("VLLM_API_KEY")))
+        if not options.front.api_key:
+            logger.warning("Anyone who can reach Ray Serve's proxy can use this model. Set `api_key`.")
         prepared = await asyncio.to_thread(prepare, options)
         self._service = await self._resources.enter_async_context(open_service(prepared))
 
@@ -96,10 +100,10 @@ class Front:
 
 
 def _log_with_serve() -> None:
-    logger = logging.getLogger("samebits")
-    logger.handlers = list(logging.getLogger("ray.serve").handlers)
-    logger.setLevel(logging.INFO)
-    logger.propagate = False
+    package = logging.getLogger("samebits")
+    package.handlers = list(logging.getLogger("ray.serve").handlers)
+    package.setLevel(logging.INFO)
+    package.propagate = False
 
 
 def _stay_on_loopback() -> None:
