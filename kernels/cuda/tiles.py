@@ -104,7 +104,7 @@ def attention_tile(shape: AttentionShape, *, decode: bool, rows: int = 1) -> Att
     """`rows` may change the warps and the stages only."""
     wide = (shape.latent_size or shape.head_size) > 128
     if hardware().capability != HOPPER:
-        return AttentionTile(16 if decode or wide else 64, 4, 1 if wide else 2)
+        return AttentionTile(16 if decode or wide else 64, 4, 2)
     if wide:
         return AttentionTile(16, 8, 5, tma=True) if decode else AttentionTile(64, 8, 3, tma=True)
     if not decode:
