@@ -228,8 +228,8 @@ class Group:
                 self._log(rank, level, text)
             case wire.Ready(rank, info):
                 self._infos[rank] = info
-            case wire.Failed(_, reason, traceback):
-                self._end(reason, traceback)
+            case wire.Failed(rank, reason, traceback):
+                self._end(f"{self._name(rank)} stopped. {reason}" if self._serving else reason, traceback)
         if len(self._infos) == self._size and len(self._first_steps) == len(self.replicas):
             self._settled.set()
 

@@ -123,7 +123,7 @@ def disturb(server, body, phase, harm, *, beside=()):
         stream.beside = [other.result() for other in others]
     # A request is sent a second time only if the group that ended held it.
     assert _served(server.replicas()) == _served(before) + 2 * (1 + len(beside))
-    assert f"of replica {stream.rank} " in server.log.rpartition(" ERROR ")[2]
+    assert f"of replica {stream.rank} " in server.log.rpartition(" ERROR ")[2], server.log
     assert stream.error is None
     return stream
 
