@@ -73,7 +73,6 @@ def test_one_bit_fails_the_check_that_is_meant_for_it(smoke, fault, check):
         ({"faults": ["busy"]}, set()),
         ({"faults": ["wander"], "routing": "spread"}, set()),
     ],
-    ids=str,
 )
 def test_a_poorer_server_skips_only_what_it_cannot_answer(smoke, traits, skipped):
     table = smoke(**traits)
@@ -96,7 +95,6 @@ def test_a_poorer_server_skips_only_what_it_cannot_answer(smoke, traits, skipped
         ({"lacks": ["text", "ids"]}, "health", "no text"),
         ({"key": "secret"}, "health", "--api-key"),
     ],
-    ids=str,
 )
 def test_a_failure_names_its_cause(smoke, traits, check, detail):
     table = smoke(**traits)
