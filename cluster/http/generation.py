@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
@@ -50,8 +50,14 @@ class Generation(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._service.check(self._body)
-        with self._door.admit(self._body.answer_count()):
-            work = asyncio.create_task(self._answer(scope, receive, send))
+        with ExitStack() as place:
+            place.enter_context(self._door.admit(self._body.answer_count()))
+
+            async def answer_and_leave() -> None:
+                await self._answer(scope, receive, send)
+                place.close()  # in the turn of the last write, before the client's next request is read
+
+            work = asyncio.create_task(answer_and_leave())
             departure = asyncio.create_task(_disconnected(receive))
             try:
                 await self._wait([work, departure])
