@@ -7,11 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from samebits.kernels.arithmetic import MIX_MULTIPLIERS, MIX_STEP
 from samebits.workers.checkpoints.rows import Rows
 
 # The constants of SplitMix64, as int64.
-_STEP = 0x9E3779B97F4A7C15 - (1 << 64)
-_ROUNDS = ((30, 0xBF58476D1CE4E5B9 - (1 << 64)), (27, 0x94D049BB133111EB - (1 << 64)))
+_STEP = MIX_STEP - (1 << 64)
+_ROUNDS = ((30, MIX_MULTIPLIERS[0] - (1 << 64)), (27, MIX_MULTIPLIERS[1] - (1 << 64)))
 _LAST_SHIFT = 31
 
 # Large enough that waking threads or launching kernels costs little beside the work.

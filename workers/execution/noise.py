@@ -3,6 +3,8 @@
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from samebits.kernels.arithmetic import MIX_MULTIPLIERS, MIX_STEP
+
 
 def noise(seeds: ArrayLike, choices: ArrayLike, positions: ArrayLike) -> NDArray[np.int64]:
     """63 bits for each element of three equally long lists of signed 64-bit integers."""
@@ -10,8 +12,8 @@ def noise(seeds: ArrayLike, choices: ArrayLike, positions: ArrayLike) -> NDArray
     state = np.zeros_like(words[0])
     for word in words:
         # Output number `word` of SplitMix64, started from the state so far.
-        state += (word + 1) * 0x9E3779B97F4A7C15
-        state = (state ^ (state >> 30)) * 0xBF58476D1CE4E5B9
-        state = (state ^ (state >> 27)) * 0x94D049BB133111EB
+        state += (word + 1) * MIX_STEP
+        state = (state ^ (state >> 30)) * MIX_MULTIPLIERS[0]
+        state = (state ^ (state >> 27)) * MIX_MULTIPLIERS[1]
         state ^= state >> 31
     return np.asarray(state >> 1, dtype=np.int64)
