@@ -3,9 +3,10 @@
 import triton
 import triton.language as tl
 
-from samebits.kernels import arithmetic
+from samebits.kernels import arithmetic, interface
 from samebits.kernels.cuda.elementary import INFINITY, LOG2_E, exp2, from_ordered, to_ordered
 
+NO_TOKEN = tl.constexpr(interface.NO_TOKEN)
 WEIGHT_ONE = tl.constexpr(2.0**arithmetic.WEIGHT_BITS)
 # No token has either of these keys.
 BELOW_ALL = tl.constexpr(-(2**63) + 1)
