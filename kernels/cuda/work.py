@@ -68,4 +68,5 @@ def split_long_jobs(jobs: Ints, at_once: int, partials: int) -> Ints:
     pieces[:, Field.KEY_END] = np.minimum(lengths[owners], (numbers + 1) * KEY_CHUNK)
     pieces[:, Field.FIRST_PARTIAL] = np.arange(len(owners)) - numbers
     pieces[:, Field.CHUNKS] = chunks[owners]
-    return np.concatenate([jobs[long:], pieces])
+    jobs = np.concatenate([jobs[long:], pieces])
+    return jobs[np.argsort(jobs[:, Field.KEY_START] - jobs[:, Field.KEY_END], kind="stable")]
