@@ -139,7 +139,7 @@ def tune(stage: Stage, done: set[Product]) -> dict[Product, list[Tile]]:
     table: dict[Product, list[Tile]] = {}
     kernels, stopwatch = stage.kernels, Stopwatch()
     for bucket in TOKEN_BUCKETS:
-        tokens = bucket // 2 if bucket <= 16 else bucket
+        tokens = 1 if bucket == TOKEN_BUCKETS[0] else bucket
         count = 1 if tokens <= _MOST_DECODED else _CONTEXT
         step = stage.begin(tokens // count, count, _CONTEXT)
         kernels.tiles.clear()

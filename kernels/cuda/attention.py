@@ -1,7 +1,7 @@
 """The TRITON_ATTN and TRITON_MLA backends."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,7 @@ from samebits.kernels.attention.base import (
 )
 from samebits.kernels.cuda import cache_write, softmax_walk, work
 from samebits.kernels.cuda.launch import Constants, ceil_div, hardware, launch
-from samebits.kernels.cuda.tiles import AttentionTile, attention_tile
+from samebits.kernels.cuda.tiles import AttentionTile, attention_tile, specialized_prefill_lanes
 from samebits.kernels.interface import KernelSet
 
 _PARTIAL_BYTES = 64 << 20
@@ -63,6 +63,9 @@ class _TritonPaged(PagedAttention):
         self._jobs_at_once = ceil_div(hardware().processors * decode_tile.programs, shape.kv_heads)
 
         prefill_tile = attention_tile(shape, decode=False)
+        lanes = specialized_prefill_lanes(shape, capacity.block_size)
+        self._specialized = lanes is not None
+        prefill_tile = replace(prefill_tile, lanes=lanes or prefill_tile.lanes)
         most_jobs = (
             capacity.sequences * ceil_div(self._group, decode_tile.lanes)
             + partials
@@ -140,10 +143,27 @@ class _TritonPaged(PagedAttention):
         sequences = min(rows, self.capacity.sequences)
         if self._prefilling:
             jobs = ceil_div(rows * self._group, self._prefill.walk.lanes)
-            run(self._prefill, jobs + min(sequences, self._jobs_at_once), None)
+            jobs += min(sequences, self._jobs_at_once)
+            if self._specialized:
+                self._prefill_on_hopper(jobs, queries, extra_queries, cache, out)
+            else:
+                run(self._prefill, jobs, None)
         jobs = sequences * ceil_div(self._group, self._decode.walk.lanes)
         run(self._decode, max(jobs, min(32 * jobs, 4 * self._jobs_at_once)), self._partials)
         return out
+
+    def _prefill_on_hopper(
+        self, job_count: int, queries: Tensor, extra_queries: Tensor | None, cache: Tensor, out: Tensor
+    ) -> None:
+        from samebits.kernels.cuda.hopper.head_prefill import prefill_heads
+        from samebits.kernels.cuda.hopper.latent_prefill import prefill_latents
+
+        walk, jobs = self._prefill.walk, (self._step, self._prefill.job_span)
+        programs = min(job_count * walk.kv_heads, hardware().processors)
+        if extra_queries is None:
+            prefill_heads(programs, queries, cache, jobs, out, walk)
+        else:
+            prefill_latents(programs, (queries, extra_queries), cache, jobs, self._partials, out, walk)
 
 
 class TritonAttention(_TritonPaged, HeadAttention):

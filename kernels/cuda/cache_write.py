@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from samebits.kernels.cuda.elementary import INFINITY, inverse_rms
-from samebits.kernels.cuda.launch import follow_previous, power_of_two
+from samebits.kernels.cuda.launch import pass_through, power_of_two
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ def _turn(
     cos, sin = tl.load(angles + columns % half), tl.load(angles + half + columns % half)
     if gain is not None:
         own_gain, partner_gain = _load_heads(gain, 0, 0, HEADS), _load_heads(gain, 0, half, HEADS)
-    follow_previous()
+    pass_through()
     own, partner = _load_heads(source, stride, 0, HEADS), _load_heads(source, stride, half, HEADS)
     if gain is not None:
         factor = inverse_rms(own, epsilon, HEADS.size)
@@ -114,7 +114,7 @@ def write_heads(
             keys = _turn(qkv + QUERIES.count * size, size, angles, key_gain, epsilon, KEYS)
             _store_finite(cache, head_stride, keys, faults + row, KEYS)
         else:
-            follow_previous()
+            pass_through()
             values = _load_heads(qkv + (QUERIES.count + KEYS.count) * size, size, 0, KEYS)
             _store_finite(cache + KEYS.count * head_stride, head_stride, values, faults + row, KEYS)
 

@@ -33,27 +33,57 @@ _SWAPPED = {
     (256, 128): [(64, 8, 4)],
 }
 _PERSISTENT = {(128, 128): [(64, 8, 5)], (128, 256): [(64, 8, 3), (64, 8, 4)]}
+_STREAMED = {
+    (64, 32): [(128, 4, 8), (256, 4, 4)],
+    (64, 64): [(64, 4, 6), (128, 4, 6)],
+    (64, 128): [(64, 4, 4), (128, 4, 4)],
+    (128, 32): [(128, 8, 5)],
+    (128, 64): [(64, 8, 4), (64, 8, 8), (128, 8, 4)],
+    (128, 128): [(64, 8, 3), (64, 8, 6)],
+    (128, 256): [(64, 8, 4)],
+}
+_STREAMED_SWAPPED = {
+    (8, 16): [(256, 1, 4), (512, 1, 4)],
+    (8, 32): [(128, 2, 6), (256, 2, 3), (256, 2, 5), (512, 2, 4)],
+    (8, 64): [(128, 4, 3), (128, 4, 4), (128, 4, 6), (256, 4, 3), (256, 4, 6)],
+    (16, 16): [(256, 1, 6)],
+    (16, 32): [(256, 2, 4)],
+    (16, 64): [(128, 4, 3), (128, 4, 5), (256, 4, 5)],
+    (32, 32): [(256, 2, 3), (256, 2, 6)],
+    (32, 64): [(128, 4, 4), (128, 4, 8), (256, 4, 4)],
+    (32, 128): [(64, 8, 5)],
+    (64, 64): [(128, 4, 3), (128, 4, 6)],
+    (128, 64): [(64, 4, 4), (64, 4, 8), (128, 4, 4)],
+    (256, 64): [(64, 4, 5)],
+    (256, 128): [(64, 8, 4)],
+}
 
 
-def _tiles(table: dict[tuple[int, int], list[tuple[int, int, int]]], *flags: bool) -> list[Tile]:
-    return [Tile(*size, *pipeline, *flags) for size, pipelines in table.items() for pipeline in pipelines]
+def _tiles(table: dict[tuple[int, int], list[tuple[int, int, int]]], **flags: bool) -> list[Tile]:
+    return [Tile(*size, *pipeline, **flags) for size, pipelines in table.items() for pipeline in pipelines]
 
 
 _ALL = [
-    *(tile for tile in _tiles(_PLAIN) + _tiles(_SWAPPED, True) if tile.tokens <= 64),
-    *_tiles(_PLAIN, False, True),
-    *_tiles(_SWAPPED, True, True),
-    *_tiles(_PERSISTENT, False, True, True),
+    *(tile for tile in _tiles(_PLAIN) + _tiles(_SWAPPED, swapped=True) if tile.tokens <= 64),
+    *_tiles(_PLAIN, tma=True),
+    *_tiles(_SWAPPED, swapped=True, tma=True),
+    *_tiles(_PERSISTENT, tma=True, persistent=True),
+    *_tiles(_STREAMED, tma=True, streamed=True),
+    *_tiles(_STREAMED_SWAPPED, swapped=True, tma=True, streamed=True),
 ]
+
+
+def _suits(tile: Tile, product: Product, tokens: int) -> bool:
+    if tile.streamed:
+        # There, only tiles of single warps pass their weights through registers.
+        return tokens <= (2 if product.experts else 256) and (not product.fp8 or tile.warps < 4)
+    if tile.persistent and (product.heads > 1 or product.experts or tokens < 256):
+        return False
+    # FP8 is widened in registers, where only the left operand of a Hopper tensor core may lie.
+    return not product.fp8 or (tile.swapped and tile.depth <= FP8_BLOCK)
 
 
 def candidates(product: Product, tokens: int) -> list[Tile]:
     height = tokens * product.share
-    return [
-        tile
-        for tile in _ALL
-        if min(height / 4, 64) <= tile.tokens <= max(4 * height, 16)
-        # FP8 is widened in registers, where only the left operand of a Hopper tensor core may lie.
-        and (not product.fp8 or (tile.swapped and tile.depth <= FP8_BLOCK))
-        and (not tile.persistent or (product.heads == 1 and not product.experts and tokens >= 256))
-    ]
+    sized = (tile for tile in _ALL if min(height / 4, 64) <= tile.tokens <= max(4 * height, 16))
+    return [tile for tile in sized if _suits(tile, product, tokens)]

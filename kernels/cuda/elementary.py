@@ -23,9 +23,9 @@ def exp2(x: tl.tensor, FINE: tl.constexpr) -> tl.tensor:
     x = tl.maximum(x, _EXP2_MIN)
     rounded = x + _ROUNDER
     rest = x - (rounded - _ROUNDER)
-    power = tl.full(x.shape, coefficients[degree - 1], tl.float32)
-    for i in tl.static_range(degree - 1):
-        power = tl.fma(power, rest, coefficients[degree - 2 - i])
+    power = tl.fma(rest, coefficients[degree - 1], coefficients[degree - 2])
+    for i in tl.static_range(degree - 2):
+        power = tl.fma(power, rest, coefficients[degree - 3 - i])
     power = tl.fma(power, rest, 1.0)
     bits = power.to(tl.int32, bitcast=True) + (rounded.to(tl.int32, bitcast=True) << 23)
     return bits.to(tl.float32, bitcast=True)
@@ -35,6 +35,15 @@ def exp2(x: tl.tensor, FINE: tl.constexpr) -> tl.tensor:
 def over_one_plus_exp(numerator: tl.tensor, x: tl.tensor, FINE: tl.constexpr) -> tl.tensor:
     """numerator / (1 + e^-x): the sigmoid for a numerator of 1, and silu for x."""
     return tl.div_rn(numerator, 1.0 + exp2(tl.minimum(x * -LOG2_E, _EXP2_MAX), FINE))
+
+
+@triton.jit
+def widen_fp8(bits: tl.tensor) -> tl.tensor:
+    if tl.target_info.cuda_capability_geq(8, 9):
+        return bits.to(tl.float8e4nv, bitcast=True).to(tl.float32)
+    wide = bits.to(tl.uint16)
+    half = (((wide & 0x80) << 8) | ((wide & 0x7F) << 7)).to(tl.float16, bitcast=True)
+    return tl.where((wide & 0x7F) == 0x7F, float("nan"), half.to(tl.float32) * 256.0)
 
 
 @triton.constexpr_function

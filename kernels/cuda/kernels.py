@@ -24,6 +24,12 @@ def _product(
 class CudaKernels(KernelSet[ExpertGroups]):
     invariant = True
 
+    def pack(self, values: Tensor, scales: Tensor | None = None, bias: Tensor | None = None) -> Matrix:
+        matrix = super().pack(values, scales, bias)
+        # Products read weights before they wait. This launch waits for a kernel that just wrote them.
+        torch.zeros(1, device=self.device)
+        return matrix
+
     def multiply(self, product: Product, tokens: int, run: Callable[[Tile], Tensor]) -> Tensor:
         """Every matrix product gets its tile here, so that a tuner can try others."""
         return run(product_tile(product, tokens))

@@ -10,6 +10,8 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 HOPPER = 90
+# Gluon is experimental, so its kernels are used only with releases of Triton that have run them.
+_GLUON_RELEASES = ("3.6.", "3.7.", "3.8.", "3.9.")
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,12 @@ class Hardware:
     @property
     def has_tma(self) -> bool:
         return self.capability >= HOPPER
+
+    @property
+    def has_gluon(self) -> bool:
+        """Whether the kernels of `hopper/` can run."""
+        known = triton.__version__.startswith(_GLUON_RELEASES) and not triton.knobs.runtime.interpret
+        return known and self.capability == HOPPER
 
 
 @cache
@@ -72,6 +80,23 @@ def admit_next() -> None:
 def follow_previous() -> None:
     wait_for_previous()
     admit_next()
+
+
+@triton.jit
+def pass_through() -> None:
+    """For a short kernel between matrix products. The one before admits it once it has asked for its last
+    weights, so the one after can start on its own right away."""
+    admit_next()
+    wait_for_previous()
+
+
+@triton.jit
+def prefetch(starts: tl.tensor, length: tl.tensor) -> None:
+    """Ask the L2 cache for `length` elements, a multiple of 16 bytes, from each of `starts`."""
+    if tl.target_info.cuda_capability_geq(9, 0):
+        size = length * (starts.dtype.element_ty.primitive_bitwidth // 8)
+        ask: tl.constexpr = "cp.async.bulk.prefetch.L2.global [$1], $2; mov.b32 $0, 0;"
+        tl.inline_asm_elementwise(ask, "=r,l,r", [starts, size], tl.int32, is_pure=False, pack=1)
 
 
 def ceil_div(a: int, b: int) -> int:

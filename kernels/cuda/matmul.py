@@ -13,15 +13,17 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from samebits.kernels import arithmetic
-from samebits.kernels.cuda.elementary import over_one_plus_exp
+from samebits.kernels.cuda.elementary import over_one_plus_exp, widen_fp8
 from samebits.kernels.cuda.launch import (
     HOPPER,
     Constants,
+    admit_next,
     ceil_div,
-    follow_previous,
     hardware,
     launch,
     power_of_two,
+    prefetch,
+    wait_for_previous,
 )
 from samebits.kernels.cuda.routing import ExpertGroups
 from samebits.kernels.cuda.tiles import Tile
@@ -65,21 +67,12 @@ def _load_rows(
 
 
 @triton.jit
-def _widen_fp8(bits: tl.tensor) -> tl.tensor:
-    if tl.target_info.cuda_capability_geq(8, 9):
-        return bits.to(tl.float8e4nv, bitcast=True).to(tl.float32)
-    wide = bits.to(tl.uint16)
-    half = (((wide & 0x80) << 8) | ((wide & 0x7F) << 7)).to(tl.float16, bitcast=True)
-    return tl.where((wide & 0x7F) == 0x7F, float("nan"), half.to(tl.float32) * 256.0)
-
-
-@triton.jit
 def _dequantize(
     bits: tl.tensor, scales: tl.tensor, rows: tl.tensor, at: tl.tensor, depth: tl.tensor
 ) -> tl.tensor:
     tl.static_assert(bits.shape[1] <= _FP8_BLOCK)
     scale = tl.load(scales + rows * tl.cdiv(depth, _FP8_BLOCK) + at // _FP8_BLOCK)
-    return (_widen_fp8(bits) * scale[:, None]).to(tl.bfloat16)
+    return (widen_fp8(bits) * scale[:, None]).to(tl.bfloat16)
 
 
 @triton.jit
@@ -101,13 +94,9 @@ def _prefetch(
     FORM: tl.constexpr,
 ) -> None:
     """Have each thread ask the L2 cache for `piece` elements from the start of the tile's weight rows."""
-    if tl.target_info.cuda_capability_geq(9, 0):
-        threads = tl.arange(0, FORM.threads)
-        rows = _weight_rows(threads % FORM.rows, matrix, first_output, width, FORM)
-        starts = values + rows * depth + threads // FORM.rows * piece
-        size = piece * (values.dtype.element_ty.primitive_bitwidth // 8)
-        ask: tl.constexpr = "cp.async.bulk.prefetch.L2.global [$1], $2; mov.b32 $0, 0;"
-        tl.inline_asm_elementwise(ask, "=r,l,r", [starts, size], tl.int32, is_pure=False, pack=1)
+    threads = tl.arange(0, FORM.threads)
+    rows = _weight_rows(threads % FORM.rows, matrix, first_output, width, FORM)
+    prefetch(values + rows * depth + threads // FORM.rows * piece, piece)
 
 
 @triton.jit
@@ -150,6 +139,8 @@ def _multiply(
             # https://github.com/triton-lang/triton/issues/9433
             wait: tl.constexpr = "wgmma.wait_group.sync.aligned 0; mov.b32 $0, 0;"
             tl.inline_asm_elementwise(wait, "=r", [], tl.int32, is_pure=False, pack=1)
+    if not FORM.persistent:
+        admit_next()  # any sooner, and its prefetch would only compete with these weights
     if FORM.swapped:
         sums = sums.T
     if FORM.parts == 2:
@@ -212,7 +203,7 @@ def _dense(
     if piece > 0:
         first_output = _locate_tile(tl.program_id(0), token_count, width, FORM)[1]
         _prefetch(values, tl.program_id(1), first_output, width, depth, piece, FORM)
-    follow_previous()
+    wait_for_previous()
     sizes = token_count, width, depth, token_stride, head_stride
     if FORM.persistent:
         tiles = tl.cdiv(token_count, FORM.tokens) * tl.cdiv(width, FORM.outputs)
@@ -279,10 +270,10 @@ def _grouped(
             guess = tl.load(ids + tile, cache_modifier=".cg")
             if (guess >= 0) & (guess < expert_count):
                 _prefetch(values, guess, first_output, width, depth, piece, FORM)
-        follow_previous()
+        wait_for_previous()
         expert, slots, taken = _unsorted_tile(tile, ids, slot_count, FORM)
     else:
-        follow_previous()
+        wait_for_previous()
         groups = members, counts, slot_count, expert_count
         expert, slots, taken = _sorted_tile(tile, groups, PADDED_EXPERTS, FORM)
     if expert >= 0:
@@ -295,7 +286,12 @@ def _grouped(
 
 
 def _suits_tma(tensor: Tensor) -> bool:
-    return tensor.data_ptr() % 16 == 0 and tensor.stride(-2) * tensor.itemsize % 16 == 0
+    strides = (stride * tensor.itemsize for stride in tensor.stride()[:-1])
+    return tensor.numel() > 0 and all(size % 16 == 0 for size in (tensor.data_ptr(), *strides))
+
+
+def _streams(x: Tensor, weight: Matrix, tile: Tile) -> bool:
+    return tile.streamed and hardware().has_gluon and _suits_tma(x) and _suits_tma(weight.values)
 
 
 def _as_loaded(weight: Matrix) -> Tensor:
@@ -346,9 +342,15 @@ def dense_product(
     if dtype == torch.float32 and tile.persistent:
         tile = replace(tile, persistent=False)  # the wider output leaves no shared memory for the next tile
     heads, head_stride = (x.shape[1], x.stride(1)) if x.ndim == 3 else (1, 0)
-    form, source = _prepare(weight, tile, gated, x.ndim == 2 and tokens > 0 and _suits_tma(x))
-    width = weight.rows // form.parts
+    width = weight.rows // (2 if gated else 1)
     out = torch.empty((*x.shape[:-1], width), dtype=dtype, device=x.device)
+    if _streams(x, weight, tile):
+        from samebits.kernels.cuda.hopper.matmul import stream_dense
+
+        stream_dense(x, weight, tile, gated, scale, out)
+        return out
+    tile = tile.portable(fp8=weight.scales is not None)
+    form, source = _prepare(weight, tile, gated, x.ndim == 2 and _suits_tma(x))
     tiles = ceil_div(tokens, form.tokens) * ceil_div(width, form.outputs)
     piece = _prefetch_piece(weight, tile, form, heads) if tokens <= form.tokens else 0
     launch(
@@ -367,9 +369,15 @@ def dense_product(
 def expert_product(x: Tensor, weight: Matrix, tile: Tile, groups: ExpertGroups, *, gated: bool) -> Tensor:
     """[tokens, columns] or [tokens, slots, columns], by each slot's expert."""
     experts, slots, slot_count = groups.experts, groups.ids.shape[1], groups.ids.numel()
-    form, source = _prepare(weight, tile, gated, x_by_tma=False)
-    width = weight.rows // form.parts
+    width = weight.rows // (2 if gated else 1)
     out = torch.empty((len(x), slots, width), dtype=torch.bfloat16, device=x.device)
+    if groups.members is None and _streams(x, weight, tile):
+        from samebits.kernels.cuda.hopper.matmul import stream_by_slot
+
+        stream_by_slot(x, weight, tile, gated, groups.ids, out)
+        return out
+    tile = tile.portable(fp8=weight.scales is not None)
+    form, source = _prepare(weight, tile, gated, x_by_tma=False)
     inputs = x.flatten(0, -2)
     # The counts stay on the device, so launch for the most tiles that any routing could need.
     busy = min(experts, slot_count)

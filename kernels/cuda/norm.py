@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from samebits.kernels.cuda.elementary import inverse_rms
-from samebits.kernels.cuda.launch import follow_previous, launch, power_of_two
+from samebits.kernels.cuda.launch import launch, pass_through, power_of_two
 
 
 @triton.jit
@@ -27,7 +27,7 @@ def _norm(
     columns = tl.arange(0, PADDED)[None, :]
     inside = columns < WIDTH
     gains = tl.load(gain + columns, inside)
-    follow_previous()
+    pass_through()
     values = tl.load(x + row * x_stride + columns, inside, 0.0).to(tl.float32)
     if residual is not None:
         stream = tl.load(residual + row * residual_stride + columns, inside, 0.0).to(tl.float32)

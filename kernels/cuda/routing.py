@@ -11,12 +11,10 @@ from samebits.kernels import arithmetic
 from samebits.kernels.cuda.elementary import INFINITY, LOG2_E, exp2, over_one_plus_exp, to_ordered, tree_sum
 from samebits.kernels.cuda.launch import (
     Constants,
-    admit_next,
     ceil_div,
-    follow_previous,
     launch,
+    pass_through,
     power_of_two,
-    wait_for_previous,
 )
 from samebits.kernels.interface import Routing
 
@@ -65,8 +63,7 @@ def _route(
     PADDED_GROUPS: tl.constexpr,
     PADDED_SLOTS: tl.constexpr,
 ) -> None:
-    admit_next()
-    wait_for_previous()
+    pass_through()
     token = tl.program_id(0)
     experts = tl.arange(0, PADDED_EXPERTS)
     allowed = experts < EXPERTS
@@ -115,16 +112,19 @@ def route(logits: Tensor, routing: Routing, bias: Tensor | None) -> tuple[Tensor
 def _group(
     ids: tl.tensor, members: tl.tensor, counts: tl.tensor, slot_count: tl.tensor, STEP: tl.constexpr
 ) -> None:
-    follow_previous()
+    pass_through()
     expert = tl.program_id(0)
     members += expert.to(tl.int64) * slot_count
-    found = 0
+    # Each lane counts its own finds and then writes them in a run, so that no step needs the other lanes.
+    lanes, found = tl.arange(0, STEP), tl.zeros((STEP,), tl.int32)
     for at in range(0, slot_count, STEP):
-        slots = at + tl.arange(0, STEP)
-        mine = tl.load(ids + slots, slots < slot_count, -1) == expert
-        tl.store(members + found + tl.cumsum(mine.to(tl.int32), 0) - 1, slots, mine)
-        found += tl.sum(mine.to(tl.int32))
-    tl.store(counts + expert, found)
+        found += (tl.load(ids + at + lanes, at + lanes < slot_count, -1) == expert).to(tl.int32)
+    tl.store(counts + expert, tl.sum(found))
+    places = tl.cumsum(found, 0) - found
+    for at in range(0, slot_count, STEP):
+        mine = tl.load(ids + at + lanes, at + lanes < slot_count, -1) == expert
+        tl.store(members + places, at + lanes, mine)
+        places += mine.to(tl.int32)
 
 
 def group(expert_ids: Tensor, experts: int) -> ExpertGroups:
@@ -133,7 +133,7 @@ def group(expert_ids: Tensor, experts: int) -> ExpertGroups:
         return ExpertGroups(expert_ids, experts)
     members = expert_ids.new_empty((experts, slot_count))
     counts = expert_ids.new_empty(experts)
-    step, warps = (128, 1) if slot_count <= 256 else (2048, 16)
+    step, warps = (128, 1) if slot_count <= 256 else (2048, 16) if slot_count <= 8192 else (8192, 32)
     launch(_group, (experts,), expert_ids, members, counts, slot_count, step, num_warps=warps)
     return ExpertGroups(expert_ids, experts, members, counts)
 
@@ -148,7 +148,7 @@ def _combine(
     SLOTS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    follow_previous()
+    pass_through()
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     inside = columns < width

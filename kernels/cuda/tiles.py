@@ -8,12 +8,13 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+from samebits.kernels.arithmetic import FP8_BLOCK, KEY_TILE
 from samebits.kernels.attention.base import AttentionShape
 from samebits.kernels.cuda.launch import HOPPER, hardware
 
 TABLE = Path(__file__).with_name("tiles.json")
 # A step uses the tile of the first of these that holds it, or of the last.
-TOKEN_BUCKETS = (2, 16, 32, 64, 128, 256, 512, 1024, 8192)
+TOKEN_BUCKETS = (2, 8, 16, 32, 64, 128, 256, 512, 1024, 8192)
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,17 @@ class Tile:
     tma: bool = False
     persistent: bool = False  # one program a processor, which overlaps each tile's end with the next's start
     prefetch: int = 0  # MiB of the weight to fetch into the L2 cache while the kernel before still runs
+    streamed: bool = False  # by hopper/matmul.py, which starts on the weights before its input is ready
+
+    def portable(self, *, fp8: bool) -> "Tile":
+        """The nearest tile that needs no Gluon."""
+        if not self.streamed:
+            return self
+        if fp8:
+            return Tile(max(self.tokens, 16), 64, FP8_BLOCK, 4, 5, swapped=True, prefetch=self.prefetch)
+        swapped = self.swapped and self.rows >= 64
+        sizes = max(self.tokens, 16), self.rows, self.depth, max(self.warps, 2), min(self.stages, 5)
+        return Tile(*sizes, swapped, tma=True, prefetch=self.prefetch)
 
 
 class Product(NamedTuple):
@@ -72,8 +84,6 @@ def write_table(table: dict[Product, list[Tile]]) -> None:
 
 def _fit(tile: Tile) -> Tile:
     """Shorten the pipeline on a GPU with less shared memory than the one that was measured."""
-    if hardware().capability == HOPPER:
-        return tile
     stage_bytes = (tile.tokens + tile.rows) * tile.depth * 2
     return replace(tile, stages=max(1, min(tile.stages, hardware().shared_bytes // stage_bytes - 1)))
 
@@ -83,7 +93,10 @@ def _nearest(product: Product) -> tuple[list[Tile], float]:
     """The tiles of the measured product that is most like this one, and what a token counts for there."""
     table = read_table()
     measured = min(table, key=product.distance)
-    return [_fit(tile) for tile in table[measured]], product.share / measured.share
+    tiles = table[measured]
+    if hardware().capability != HOPPER:
+        tiles = [_fit(tile.portable(fp8=product.fp8)) for tile in tiles]
+    return tiles, product.share / measured.share
 
 
 def product_tile(product: Product, tokens: int) -> Tile:
@@ -112,3 +125,12 @@ def attention_tile(shape: AttentionShape, *, decode: bool, rows: int = 1) -> Att
     # Where there are many jobs for each processor, light programs keep more of them in flight.
     warps, stages = (2, 3) if rows * shape.kv_heads > 4 * hardware().processors else (4, 5)
     return AttentionTile(8 if shape.heads <= 8 * shape.kv_heads else 16, warps, stages, programs=3)
+
+
+def specialized_prefill_lanes(shape: AttentionShape, block_size: int) -> int | None:
+    """The lanes of a job, where a kernel of `hopper/` takes this shape."""
+    if not hardware().has_gluon or block_size < KEY_TILE:
+        return None
+    if shape.uses_mla:
+        return 64 if shape.head_size == 64 else None
+    return 128 if shape.head_size in (64, 128) else None

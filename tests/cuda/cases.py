@@ -71,13 +71,14 @@ def route(kernels, experts, routing, biased):
     return list(kernels.route(logits, routing, bias))
 
 
-def experts(kernels, tokens, **kind):
+def experts(kernels, tokens, count=5, **kind):
     make = Inputs(kernels)
     ids = make.random.choice([NO_EXPERT, 0, 1, 1, 1, 4], (tokens, 3))
-    groups = kernels.group(make.place(ids, torch.int32), 5)
-    hidden = kernels.expert_gated_linear(make.normal(tokens, 192), make.matrix(5, 128, 192, **kind), groups)
+    groups = kernels.group(make.place(ids, torch.int32), count)
+    gate_up = make.matrix(count, 128, 192, **kind)
+    hidden = kernels.expert_gated_linear(make.normal(tokens, 192), gate_up, groups)
     present = make.place(ids != NO_EXPERT)[..., None]
-    outputs = kernels.expert_linear(hidden, make.matrix(5, 80, 64, **kind), groups).where(present, 0)
+    outputs = kernels.expert_linear(hidden, make.matrix(count, 80, 64, **kind), groups).where(present, 0)
     weights = make.normal(tokens, 3, dtype=torch.float32)
     return [
         outputs,
@@ -117,13 +118,13 @@ def sampler(kernels):
     return [kept, tokens, *scores, plain, *refusals, report.chosen, report.top_ids[3:], report.top[3:]]
 
 
-def attention(kernels, shape, block_size, normed=False):
+def attention(kernels, shape, block_size, normed=False, prompt=3):
     """Prefill across a chunk's end, beside decodes that are whole, split and short.
 
     The earlier keys are one short prompt's blocks, repeated in a random order.
     """
     make = Inputs(kernels)
-    starts, counts = np.array([[490, 1100, 0, 700, 0, 1535], [45, 1, 3, 1, 1, 1]], np.int32)
+    starts, counts = np.array([[490, 1100, 0, 700, 0, 1535], [45, 1, prompt, 1, 1, 1]], np.int32)
     sizes = -(-(starts + counts) // block_size)
     block_offsets = np.cumsum([0, *sizes], dtype=np.int32)
     earlier = np.arange(128 // block_size, dtype=np.int32)
@@ -132,7 +133,7 @@ def attention(kernels, shape, block_size, normed=False):
     )
     blocks = make.random.choice(earlier, len(written))
     blocks[written] = len(earlier) + np.arange(written.sum())
-    tokens, rows, length = counts.sum(), 64, 1536
+    tokens, rows, length = counts.sum(), int(counts.sum()) + 12, 1536
     angles = make.normal(length, shape.head_size // 2, scale=3, dtype=torch.float64).cpu()
     rotary = torch.stack([angles.cos(), angles.sin()], 1).float()
     on_cpu = isinstance(kernels, CpuKernels)
@@ -179,6 +180,7 @@ CASES = {
         route, experts=256, routing=Routing(8, "sigmoid", True, 2.5, 8, 4, 2), biased=True
     ),
     "experts": partial(experts, tokens=4),
+    "experts, two tokens among many": partial(experts, tokens=2, count=64),
     "experts, a few tokens": partial(experts, tokens=7),
     "experts, many tokens": partial(experts, tokens=150),
     "experts, fp8": partial(experts, tokens=40, fp8=True),

@@ -8,6 +8,7 @@ import torch
 
 from samebits.kernels.cpu.kernels import CpuKernels
 from samebits.kernels.cuda.kernels import CudaKernels
+from samebits.kernels.cuda.launch import Hardware
 from samebits.kernels.stock.kernels import StockKernels
 from tests.cuda.cases import CASES
 from tests.support.bits import assert_same_bits, same_bits
@@ -28,8 +29,11 @@ def interpreted(tmp_path_factory):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("portable", [False, True], ids=["fastest", "portable"])
 @pytest.mark.parametrize("name", CASES)
-def test_on_a_gpu(name):
+def test_on_a_gpu(name, portable, monkeypatch):
+    if portable:
+        monkeypatch.setattr(Hardware, "has_gluon", False)
     assert_cpu_agrees(name, CASES[name](CudaKernels(torch.device("cuda"))))
 
 

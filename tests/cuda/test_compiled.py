@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 
 import samebits.kernels.cuda
+import samebits.kernels.cuda.hopper
+from samebits.kernels.cuda.launch import Hardware
 from tests.cuda.offline import SHARED_BYTES
 
 INEXACT = re.compile(r"\S*(?:\.approx|div\.full|\.ftz)\S*")
@@ -16,9 +18,9 @@ LEFT_IN_REGISTERS = re.compile(r"wgmma\.mma_async\S* \{[^}]*\}, \{")
 SLOW = pytest.mark.slow
 
 
-def launched_kernels():
-    for path in Path(samebits.kernels.cuda.__file__).parent.glob("*.py"):
-        yield from re.findall(r" launch\(\s*(?:\w+\.)?(\w+),", path.read_text())
+def launched_kernels(package):
+    source = "".join(path.read_text() for path in Path(package.__file__).parent.glob("*.py"))
+    return set(re.findall(r" launch\(\s*(?:\w+\.)?(\w+),", source))
 
 
 def may_race(ptx):
@@ -38,10 +40,17 @@ def test_kernels_compile_to_exact_instructions(capability, tmp_path):
     assert INEXACT.search(control[0]["ptx"])
 
     kernels.remove(control[0])
-    assert {kernel["name"] for kernel in kernels} == set(launched_kernels())
+    in_gluon = (
+        launched_kernels(samebits.kernels.cuda.hopper) if Hardware(capability, 0, 0).has_gluon else set()
+    )
+    assert {kernel["name"] for kernel in kernels} == launched_kernels(samebits.kernels.cuda) | in_gluon
     if capability == 90:
-        assert any(may_race(kernel["ptx"].replace("aligned 0; mov", "")) for kernel in kernels)
+        undrained = (
+            kernel["ptx"].replace("aligned 0; mov", "") for kernel in kernels if kernel["name"] == "_dense"
+        )
+        assert any(map(may_race, undrained))
     for kernel in kernels:
         assert not INEXACT.findall(kernel["ptx"]), kernel["name"]
-        assert not may_race(kernel["ptx"]), kernel["name"]
+        # In Gluon a kernel names the registers that each wait protects.
+        assert kernel["name"] in in_gluon or not may_race(kernel["ptx"]), kernel["name"]
         assert kernel["shared"] <= SHARED_BYTES[capability], kernel["name"]

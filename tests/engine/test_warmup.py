@@ -14,7 +14,7 @@ from samebits.kernels.attention.selector import select
 from samebits.kernels.cpu.kernels import CpuKernels
 from samebits.kernels.cuda import tiles
 from samebits.kernels.cuda.kernels import CudaKernels
-from samebits.kernels.cuda.launch import hardware
+from samebits.kernels.cuda.launch import HOPPER, Hardware, hardware
 from samebits.workers import startup
 from samebits.workers.execution import warmup
 from samebits.workers.execution.graphs import buckets
@@ -26,7 +26,7 @@ from tests.support.engine import run, tiny_engine
 
 
 def test_the_warm_up_meets_every_tile_of_deepseek_v3s_experts(monkeypatch):
-    monkeypatch.setattr(tiles, "_fit", lambda tile: tile)
+    monkeypatch.setattr(tiles, "hardware", lambda: Hardware(HOPPER, 132, 232448))
     monkeypatch.setattr(tiles, "_nearest", tiles._nearest.__wrapped__)
     product = tiles.Product(7168, 2048, experts=256, slots=8)
     capacity = Capacity(tokens=8192, sequences=8, length=8192, block_size=64)
