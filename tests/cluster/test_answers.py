@@ -6,20 +6,11 @@ from hypothesis import strategies as st
 
 from samebits import RequestError, SamplingParams
 from samebits.cluster.text.params import resolve
-from samebits.workers.messages import EngineInfo, TokenLogprobs, Update
+from samebits.workers.messages import TokenLogprobs, Update
+from tests.support.info import engine_info
 
 EOS = 2
-INFO = EngineInfo(
-    fingerprint="f",
-    device="cpu",
-    attention_backend="CPU_ATTN",
-    block_size=16,
-    cache_blocks=16,
-    max_model_len=100,
-    vocab_size=49152,
-    eos_token_ids=(EOS,),
-    weight_bytes=0,
-)
+INFO = engine_info(fingerprint="f", max_model_len=100, vocab_size=49152, eos_token_ids=(EOS,))
 
 
 def play(intake, token_ids, sizes, finish_reason="length", **params):

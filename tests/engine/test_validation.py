@@ -6,20 +6,11 @@ import pytest
 
 from samebits.kernels.errors import RequestError, StartupError
 from samebits.workers.config import EngineConfig
-from samebits.workers.messages import EngineInfo, Sampling
+from samebits.workers.messages import Sampling
 from samebits.workers.validation import check_request
+from tests.support.info import engine_info
 
-INFO = EngineInfo(
-    fingerprint=None,
-    device="cpu",
-    attention_backend="CPU_ATTN",
-    block_size=16,
-    cache_blocks=1,
-    max_model_len=16,
-    vocab_size=100,
-    eos_token_ids=(),
-    weight_bytes=0,
-)
+INFO = engine_info(max_model_len=16, vocab_size=100)
 NGRAM = {"method": "ngram", "num_speculative_tokens": 4}
 BAD_VALUES = {
     "max_tokens": [-1, 1.5, 16, True],

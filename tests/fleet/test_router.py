@@ -16,15 +16,15 @@ from samebits.cluster.text.params import SamplingParams
 from samebits.cluster.text.tokenizer import Prompt
 from samebits.cluster.ticket import AnswerError, UnavailableError
 from samebits.kernels.errors import RequestError
-from samebits.workers.messages import EngineInfo, Request, Sampling, Update
+from samebits.workers.messages import Request, Sampling, Update
+from tests.support.info import engine_info
 
 IDS = itertools.count()
-FACTS = {"device": "cpu", "attention_backend": "", "block_size": 16, "cache_blocks": 64, "max_model_len": 999}
 
 
 class Cluster:
     def __init__(self, size, fingerprint="fp", **options):
-        info = EngineInfo(fingerprint=fingerprint, vocab_size=999, eos_token_ids=(), weight_bytes=1, **FACTS)
+        info = engine_info(fingerprint=fingerprint)
         self.replicas = [Replica(rank, rank) for rank in range(size)]
         self.router = Router(self.replicas, info, FleetOptions(**options), caching=True)
         self.orders = [[] for _ in range(size)]
@@ -35,7 +35,7 @@ class Cluster:
         def send(orders):
             self.orders[rank].append(wire.decode_orders(wire.encode(orders)))
 
-        self.replicas[rank].open(send, [], FACTS["cache_blocks"])
+        self.replicas[rank].open(send, [], engine_info().cache_blocks)
         self.router.dispatch()
 
     def crash(self, rank, state="restarting"):

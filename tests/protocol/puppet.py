@@ -15,19 +15,12 @@ from samebits.cluster.fleet.wire import Step
 from samebits.cluster.fleet_options import FleetOptions
 from samebits.cluster.http.app import Service, create_app
 from samebits.cluster.router import Router
-from samebits.workers.messages import EngineInfo, EngineStats, TokenLogprobs, Update
+from samebits.workers.messages import EngineStats, TokenLogprobs, Update
+from tests.support.info import engine_info
 
 EOS = 2
-INFO = EngineInfo(
-    fingerprint="puppet",
-    device="cpu",
-    attention_backend="CPU_ATTN",
-    block_size=16,
-    cache_blocks=100,
-    max_model_len=200_000,
-    vocab_size=49168,
-    eos_token_ids=(EOS,),
-    weight_bytes=0,
+INFO = engine_info(
+    fingerprint="puppet", cache_blocks=100, max_model_len=200_000, vocab_size=49168, eos_token_ids=(EOS,)
 )
 
 
