@@ -3,6 +3,7 @@
 import gc
 import logging
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -126,6 +127,8 @@ def _start(config: EngineConfig, ranks: Ranks, updates: Sequence[Checkpoint]) ->
 
     warmup.run_samplers(runner)
     if device.type == "cuda":
+        if exchange and (experts := model.visited_experts):
+            warmup.run_visitors(partial(experts, kernels), exchange.most_visitors, spec.hidden_size, device)
         warmup.run_sizes(runner, capture=not config.enforce_eager)
         # A full collection would walk all of torch's objects, and stall the GPU for dozens of steps.
         gc.collect()

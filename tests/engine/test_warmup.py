@@ -1,7 +1,7 @@
 """No request waits for a compile."""
 
 import random
-from functools import cache
+from functools import cache, partial
 from unittest.mock import Mock
 
 import pytest
@@ -18,7 +18,9 @@ from samebits.kernels.cuda.launch import HOPPER, Hardware, hardware
 from samebits.workers import startup
 from samebits.workers.execution import warmup
 from samebits.workers.execution.graphs import buckets
+from samebits.workers.models.decoder import Experts
 from samebits.workers.parallel.ranks import Ranks
+from samebits.workers.parallel.tensor import ALONE
 from tests.cuda.offline import AbsentGpu
 from tests.engine.test_invariance import LENGTH, NGRAM, crowd, hidden_request
 from tests.support.checkpoints import FAMILIES
@@ -59,6 +61,7 @@ def launched(monkeypatch):
     monkeypatch.setattr(selftest, "deviation", lambda *args, **kwargs: None)
     yield forms
     hardware.cache_clear()
+    tiles._nearest.cache_clear()
 
 
 @pytest.mark.slow
@@ -76,6 +79,24 @@ def test_requests_launch_only_gpu_kernels_that_the_warm_up_did(launched, family,
     run(engine, requests, [max(0, 4 * (index - 40)) for index in range(len(requests))])
     assert launched <= warm
     assert not launched <= without_sizes
+
+
+def test_any_number_of_visitors_launches_only_expert_kernels_that_the_warm_up_did(launched):
+    kernels, most = CudaKernels(torch.device("cpu")), 9000
+    gate_up, down = (kernels.pack(torch.zeros(8, *shape).bfloat16()) for shape in ((64, 64), (64, 32)))
+    experts = partial(Experts(8, gate_up, down, ALONE), kernels)
+
+    def forms(sizes):
+        launched.clear()
+        for rows in sizes:
+            experts(torch.zeros(rows, 64).bfloat16(), torch.zeros(rows, 1).int())
+        return set(launched)
+
+    warmup.run_visitors(experts, most, 64, kernels.device)
+    warm = set(launched)
+    needed = forms([*range(1, 300), *range(300, most, 37), most])
+    assert needed <= warm
+    assert not needed <= forms([1, most])
 
 
 @pytest.mark.slow

@@ -3,12 +3,15 @@
 They all write to block 0 and bypass the scheduler, so nothing of theirs enters the prefix cache.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from samebits.kernels.attention.base import Capacity
+from samebits.kernels.interface import NO_EXPERT
 from samebits.workers.execution.graphs import buckets
 from samebits.workers.execution.masks import apply_bits
 from samebits.workers.execution.runner import Runner
@@ -72,6 +75,16 @@ def run_sizes(runner: Runner, *, capture: bool) -> None:
         for batch in batches:
             runner.launch(batch).wait()
         runner.graphs.replays = 0
+
+
+def run_visitors(
+    experts: Callable[[Tensor, Tensor], Tensor], most: int, width: int, device: torch.device
+) -> None:
+    """With EP, the routing decides how many rows come to a rank's `experts` in a step that has no graph."""
+    # Tiles and the way of grouping change just after a power of two, or less often than rows double.
+    for rows in {min(2**power + more, most) for power in range(most.bit_length() + 1) for more in (0, 1)}:
+        x = torch.zeros((rows, width), dtype=torch.bfloat16, device=device)
+        experts(x, torch.full((rows, 1), NO_EXPERT, dtype=torch.int32, device=device))
 
 
 def _decode(capacity: Capacity, sequences: int, sampling: Sampling) -> Batch:

@@ -174,6 +174,12 @@ class Model:
     def weights_digest(self) -> str:
         return self.digest.hexdigest()
 
+    @property
+    def visited_experts(self) -> Experts | None:
+        """With EP, this rank's experts of one layer. All layers' have the same shape."""
+        mixtures = (layer.mlp.mixture for layer in self.layers if isinstance(layer.mlp, SpreadMixture))
+        return next((cast(SpreadExperts, mixture.experts).here for mixture in mixtures), None)
+
     def forward(self, token_ids: Tensor, attention: PagedAttention) -> Tensor:
         """From int32 [rows] to bf16 [rows, hidden], after the final norm. Call `attention.begin` first."""
         kernels, epsilon, multipliers = self.kernels, self.spec.epsilon, self.spec.multipliers

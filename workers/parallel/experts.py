@@ -34,7 +34,8 @@ class ExpertExchange:
         # What this rank needs if every token of the largest step picks as many of its experts as it can.
         slots = min(spec.experts.top_k, shard.experts.largest(experts))
         row_bytes = (2 * spec.hidden_size + spec.experts.width) * torch.bfloat16.itemsize
-        self.most_bytes = group.size * self._home_size(max_rows) * slots * row_bytes
+        self.most_visitors = group.size * self._home_size(max_rows) * slots
+        self.most_bytes = self.most_visitors * row_bytes
         owners, numbers = torch.empty((2, experts), dtype=torch.int32)
         for rank in range(group.size):
             held = torch.tensor(shard.experts_on(rank, experts))
