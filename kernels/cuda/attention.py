@@ -163,6 +163,7 @@ class _TritonPaged(PagedAttention):
         if extra_queries is None:
             prefill_heads(programs, queries, cache, jobs, out, walk)
         else:
+            # The decode kernel comes after, so its partial states' memory is free.
             prefill_latents(programs, (queries, extra_queries), cache, jobs, self._partials, out, walk)
 
 

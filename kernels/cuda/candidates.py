@@ -43,7 +43,7 @@ _STREAMED = {
     (128, 256): [(64, 8, 4)],
 }
 _STREAMED_SWAPPED = {
-    (8, 16): [(256, 1, 4), (512, 1, 4)],
+    (8, 16): [(256, 1, 4), (256, 1, 8), (512, 1, 4)],
     (8, 32): [(128, 2, 6), (256, 2, 3), (256, 2, 5), (512, 2, 4)],
     (8, 64): [(128, 4, 3), (128, 4, 4), (128, 4, 6), (256, 4, 3), (256, 4, 6)],
     (16, 16): [(256, 1, 6)],
@@ -75,8 +75,8 @@ _ALL = [
 
 def _suits(tile: Tile, product: Product, tokens: int) -> bool:
     if tile.streamed:
-        # There, only tiles of single warps pass their weights through registers.
-        return tokens <= (2 if product.experts else 256) and (not product.fp8 or tile.warps < 4)
+        in_registers = tile.swapped and tile.rows < 64  # too low for a warp group
+        return tokens <= (2 if product.experts else 256) and (in_registers or not product.fp8)
     if tile.persistent and (product.heads > 1 or product.experts or tokens < 256):
         return False
     # FP8 is widened in registers, where only the left operand of a Hopper tensor core may lie.

@@ -140,7 +140,7 @@ def _multiply(
             wait: tl.constexpr = "wgmma.wait_group.sync.aligned 0; mov.b32 $0, 0;"
             tl.inline_asm_elementwise(wait, "=r", [], tl.int32, is_pure=False, pack=1)
     if not FORM.persistent:
-        admit_next()  # any sooner, and its prefetch would only compete with these weights
+        admit_next()  # any sooner, and the next kernel's prefetch would only compete with this one
     if FORM.swapped:
         sums = sums.T
     if FORM.parts == 2:

@@ -27,7 +27,7 @@ _FEWEST_TILE_TOKENS = 16
 class ExpertGroups(NamedTuple):
     ids: Tensor  # [tokens, slots]
     experts: int
-    # The first `counts[e]` of `members[e]` are expert e's slots. Slots that fit in one tile are not sorted.
+    # The first `counts[e]` of `members[e]` are expert e's slots, in any order. None if all fit in one tile.
     members: Tensor | None = None
     counts: Tensor | None = None
 

@@ -15,6 +15,8 @@ from samebits.kernels.cuda.launch import HOPPER, hardware
 TABLE = Path(__file__).with_name("tiles.json")
 # A step uses the tile of the first of these that holds it, or of the last.
 TOKEN_BUCKETS = (2, 8, 16, 32, 64, 128, 256, 512, 1024, 8192)
+# The lanes of attention that one Hopper warp group takes.
+GROUP_LANES = 64
 
 
 @dataclass(frozen=True)
@@ -132,5 +134,6 @@ def specialized_prefill_lanes(shape: AttentionShape, block_size: int) -> int | N
     if not hardware().has_gluon or block_size < KEY_TILE:
         return None
     if shape.uses_mla:
-        return 64 if shape.head_size == 64 else None
-    return 128 if shape.head_size in (64, 128) else None
+        # There a tile's weights take the place of its rotated keys.
+        return GROUP_LANES if shape.head_size == KEY_TILE else None
+    return 2 * GROUP_LANES if shape.head_size in (64, 128) else None

@@ -10,8 +10,14 @@ from samebits.kernels.cpu.attention import CpuAttention, CpuLatentAttention
 from samebits.kernels.cpu.kernels import CpuKernels
 from samebits.kernels.cuda.attention import TritonAttention, TritonLatentAttention
 from samebits.kernels.interface import GREEDY, NO_EXPERT, Routing, Truncation
+from tests.support.bits import assert_same_bits
 
 INF, NAN = float("inf"), float("nan")
+
+
+def assert_agree(results, expected):
+    for pair in zip(results, expected, strict=True):
+        assert_same_bits(*pair)
 
 
 class Inputs:
@@ -182,6 +188,7 @@ CASES = {
     "experts": partial(experts, tokens=4),
     "experts, two tokens among many": partial(experts, tokens=2, count=64),
     "experts, a few tokens": partial(experts, tokens=7),
+    "experts, grouped in two steps": partial(experts, tokens=60),
     "experts, many tokens": partial(experts, tokens=150),
     "experts, fp8": partial(experts, tokens=40, fp8=True),
     "sampler": sampler,

@@ -93,6 +93,11 @@ def patch_language_once():
     # Two gaps in Triton 3.6: numpy 2.4 refuses int() of an array, and loop counters are plain ints.
     tl.tensor.__index__ = lambda self: self.handle.data.item()
     tl.constexpr.__rmod__ = lambda self, other: other % self.value
+    # In Triton 3.9 a constant less a tensor is a constant, which then cannot be stored.
+    less = tl.constexpr.__sub__
+    tl.constexpr.__sub__ = lambda self, other: (
+        self.value - other if isinstance(other, tl.tensor) else less(self, other)
+    )
 
 
 def main(path):

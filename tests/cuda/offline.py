@@ -1,6 +1,6 @@
 """Triton without a GPU: a driver that names a target, so that kernels compile and never launch.
 
-`python -m tests.cuda.offline CAPABILITY FOLDER` writes the PTX and a summary of each kernel of the cases.
+`python -m tests.cuda.offline CAPABILITY FOLDER [portable]` writes a summary of each kernel of the cases.
 """
 
 import json
@@ -52,10 +52,13 @@ def careless_divide(x):
     tl.store(x, 3.0 / tl.load(x))
 
 
-def main(capability, folder):
+def main(capability, folder, portable):
     from samebits.kernels.cuda.kernels import CudaKernels
+    from samebits.kernels.cuda.launch import Hardware
     from tests.cuda.cases import CASES
 
+    if portable:
+        Hardware.has_gluon = False
     compiled = compile_instead_of_launching(capability)
     for case in CASES.values():
         case(CudaKernels(torch.device("cpu")))
@@ -66,4 +69,4 @@ def main(capability, folder):
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), Path(sys.argv[2]))
+    main(int(sys.argv[1]), Path(sys.argv[2]), "portable" in sys.argv[3:])

@@ -10,15 +10,14 @@ from samebits.kernels.cpu.kernels import CpuKernels
 from samebits.kernels.cuda.kernels import CudaKernels
 from samebits.kernels.cuda.launch import Hardware
 from samebits.kernels.stock.kernels import StockKernels
-from tests.cuda.cases import CASES
-from tests.support.bits import assert_same_bits, same_bits
+from tests.cuda.cases import CASES, assert_agree, experts
+from tests.support.bits import same_bits
 
 CPU = torch.device("cpu")
 
 
 def assert_cpu_agrees(name, results):
-    for result, expected in zip(results, CASES[name](CpuKernels(CPU)), strict=True):
-        assert_same_bits(result, expected)
+    assert_agree(results, CASES[name](CpuKernels(CPU)))
 
 
 @pytest.fixture(scope="module")
@@ -35,6 +34,13 @@ def test_on_a_gpu(name, portable, monkeypatch):
     if portable:
         monkeypatch.setattr(Hardware, "has_gluon", False)
     assert_cpu_agrees(name, CASES[name](CudaKernels(torch.device("cuda"))))
+
+
+@pytest.mark.gpu
+def test_the_slots_of_a_large_step_are_grouped():
+    assert_agree(
+        *(experts(kernels, tokens=7000) for kernels in (CudaKernels(torch.device("cuda")), CpuKernels(CPU)))
+    )
 
 
 @pytest.mark.slow

@@ -32,17 +32,19 @@ def may_race(ptx):
     return False
 
 
-@pytest.mark.parametrize("capability", [90, *(pytest.param(other, marks=SLOW) for other in (80, 89, 100))])
-def test_kernels_compile_to_exact_instructions(capability, tmp_path):
-    subprocess.run([sys.executable, "-m", "tests.cuda.offline", str(capability), tmp_path], check=True)
+@pytest.mark.parametrize(
+    ("capability", "form"),
+    [(90, "fastest"), *(pytest.param(other, "portable", marks=SLOW) for other in (80, 89, 90, 100))],
+)
+def test_kernels_compile_to_exact_instructions(capability, form, tmp_path):
+    subprocess.run([sys.executable, "-m", "tests.cuda.offline", str(capability), tmp_path, form], check=True)
     kernels = [json.loads(path.read_text()) for path in tmp_path.iterdir()]
     control = [kernel for kernel in kernels if kernel["name"] == "careless_divide"]
     assert INEXACT.search(control[0]["ptx"])
 
     kernels.remove(control[0])
-    in_gluon = (
-        launched_kernels(samebits.kernels.cuda.hopper) if Hardware(capability, 0, 0).has_gluon else set()
-    )
+    has_gluon = form == "fastest" and Hardware(capability, 0, 0).has_gluon
+    in_gluon = launched_kernels(samebits.kernels.cuda.hopper) if has_gluon else set()
     assert {kernel["name"] for kernel in kernels} == launched_kernels(samebits.kernels.cuda) | in_gluon
     if capability == 90:
         undrained = (

@@ -215,7 +215,9 @@ def _prefill_heads(
     held = gl.allocate_shared_memory(
         gl.float32, [2, LANES, WALK.size], gl.SwizzledSharedLayout(8, 1, 4, [1, 0])
     )
-    jobs, scratch = (step, job_span), (make_ones(), buffers(cache, 2), held)
+    # Queries and outputs pass through here, between the layouts of memory and of the tensor core.
+    staging = gl.allocate_shared_memory(gl.bfloat16, [2, LANES, WALK.size], cache.layout)
+    jobs, scratch = (step, job_span), (make_ones(), staging, held)
     hopper.fence_async_shared()
     follow_previous()
     gl.warp_specialize(

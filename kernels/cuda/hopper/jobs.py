@@ -7,12 +7,13 @@ from samebits.kernels import arithmetic
 from samebits.kernels.cuda import work
 from samebits.kernels.cuda.elementary import INFINITY, exp2
 from samebits.kernels.cuda.hopper.pipeline import Shared, column_numbers, rows_layout, sums_layout
+from samebits.kernels.cuda.tiles import GROUP_LANES
 
 TILE = gl.constexpr(arithmetic.KEY_TILE)
 CHUNK_TILES = gl.constexpr(arithmetic.KEY_CHUNK // arithmetic.KEY_TILE)
 LOWEST = gl.constexpr(arithmetic.LOWEST_SCORE)
-# The lanes of one warp group, and the narrowest matrix of ones that its tensor cores multiply by.
-LANES = gl.constexpr(64)
+LANES = gl.constexpr(GROUP_LANES)
+# The narrowest matrix of ones that a tensor core multiplies by.
 ONES = gl.constexpr(8)
 _FIELDS = gl.constexpr(len(work.Field))
 
@@ -68,7 +69,9 @@ def weigh(scores: gl.tensor, top: gl.tensor, tile: gl.tensor, positions: gl.tupl
     if (tile + 1) * TILE > positions[1] + 1:
         keys = column_numbers(TILE, gl.constexpr(scores.type.layout))
         # A thread's keys differ by constants. With its own part on the right, those need no registers.
-        scores = gl.where(keys & ~6 <= (positions[0] - tile * TILE)[:, None] - (keys & 6), scores, -INFINITY)
+        scores = gl.where(
+            (keys & ~6) <= (positions[0] - tile * TILE)[:, None] - (keys & 6), scores, -INFINITY
+        )
     new_top = gl.maximum(top, gl.max(scores, 1))
     return new_top, exp2(top - new_top, False), exp2(scores - new_top[:, None], False)
 

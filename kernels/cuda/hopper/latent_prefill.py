@@ -273,6 +273,7 @@ def prefill_latents(
     walk: Walk,
 ) -> None:
     """Run whole jobs of 64 lanes. `states` has room for the fp32 sums of each program."""
+    assert states.numel() >= programs * walk.lanes * walk.size
     asked = [describe(part.flatten(0, 1), [walk.lanes, part.shape[-1]]) for part in queries]
     tiles = [describe(cache, [KEY_TILE, width]) for width in (walk.size, walk.extra)]
     launch(_prefill_latents, (programs,), *asked, *tiles, *jobs, states, out, Constants(walk), maxnreg=128)

@@ -12,8 +12,8 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 Shared: TypeAlias = gl.shared_memory_descriptor
-# Triton 3.9 has only the first of these names, and 3.6 only the second.
-load_box = getattr(tma, "async_load", tma.async_copy_global_to_shared)
+# Triton renamed this, and from 3.9 the old name raises an error.
+load_box = tma.async_load if hasattr(tma, "async_load") else tma.async_copy_global_to_shared
 
 
 @cache
