@@ -13,7 +13,8 @@ from tests.support.bits import assert_same_bits, same_bits
 from tests.support.paged_attention import Sequences, assert_rows_close
 
 SHAPE = AttentionShape(layers=1, heads=16, kv_heads=1, head_size=16, scale=0.2, latent_size=128)
-LENGTHS = [(prompt, prompt + 24) for prompt in (1, 9, 16, 47, 90, 131, 300, 450)]
+# Long enough that a BLAS cuts the padded sums elsewhere, and enough rows that bf16 cannot hide it in all.
+LENGTHS = [(prompt, prompt + 80) for prompt in (1, 9, 16, 47, 90, 131, 300, 450, 700, 1100)]
 BLOCK_SIZE = 16
 stock_decode = partial(plan_latent_decode, BLOCK_SIZE)
 
