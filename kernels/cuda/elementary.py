@@ -37,15 +37,6 @@ def over_one_plus_exp(numerator: tl.tensor, x: tl.tensor, FINE: tl.constexpr) ->
     return tl.div_rn(numerator, 1.0 + exp2(tl.minimum(x * -LOG2_E, _EXP2_MAX), FINE))
 
 
-@triton.jit
-def widen_fp8(bits: tl.tensor) -> tl.tensor:
-    if tl.target_info.cuda_capability_geq(8, 9):
-        return bits.to(tl.float8e4nv, bitcast=True).to(tl.float32)
-    wide = bits.to(tl.uint16)
-    half = (((wide & 0x80) << 8) | ((wide & 0x7F) << 7)).to(tl.float16, bitcast=True)
-    return tl.where((wide & 0x7F) == 0x7F, float("nan"), half.to(tl.float32) * 256.0)
-
-
 @triton.constexpr_function
 def _levels(width: int) -> int:
     return width.bit_length() - 1

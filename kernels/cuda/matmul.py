@@ -12,8 +12,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from samebits.kernels import arithmetic
-from samebits.kernels.cuda.elementary import over_one_plus_exp, widen_fp8
+from samebits.kernels.cuda.elementary import over_one_plus_exp
 from samebits.kernels.cuda.launch import (
     HOPPER,
     Constants,
@@ -27,9 +26,9 @@ from samebits.kernels.cuda.launch import (
 )
 from samebits.kernels.cuda.routing import ExpertGroups
 from samebits.kernels.cuda.tiles import Tile
+from samebits.kernels.cuda.weights import FP8_BLOCK, as_loaded, weight_rows, widen_fp8
 from samebits.kernels.interface import Matrix
 
-_FP8_BLOCK = tl.constexpr(arithmetic.FP8_BLOCK)
 # Tiles are walked in bands this many token tiles high, so that their operands meet in the L2 cache.
 _BAND = tl.constexpr(8)
 
@@ -70,17 +69,9 @@ def _load_rows(
 def _dequantize(
     bits: tl.tensor, scales: tl.tensor, rows: tl.tensor, at: tl.tensor, depth: tl.tensor
 ) -> tl.tensor:
-    tl.static_assert(bits.shape[1] <= _FP8_BLOCK)
-    scale = tl.load(scales + rows * tl.cdiv(depth, _FP8_BLOCK) + at // _FP8_BLOCK)
+    tl.static_assert(bits.shape[1] <= FP8_BLOCK)
+    scale = tl.load(scales + rows * tl.cdiv(depth, FP8_BLOCK) + at // FP8_BLOCK)
     return (widen_fp8(bits) * scale[:, None]).to(tl.bfloat16)
-
-
-@triton.jit
-def _weight_rows(
-    lanes: tl.tensor, matrix: tl.tensor, first_output: tl.tensor, width: tl.tensor, FORM: tl.constexpr
-) -> tl.tensor:
-    outputs = tl.minimum(first_output + lanes % FORM.outputs, width - 1)
-    return (matrix * FORM.parts + lanes // FORM.outputs).to(tl.int64) * width + outputs
 
 
 @triton.jit
@@ -95,7 +86,7 @@ def _prefetch(
 ) -> None:
     """Have each thread ask the L2 cache for `piece` elements from the start of the tile's weight rows."""
     threads = tl.arange(0, FORM.threads)
-    rows = _weight_rows(threads % FORM.rows, matrix, first_output, width, FORM)
+    rows = weight_rows(threads % FORM.rows, matrix, first_output, width, FORM)
     prefetch(values + rows * depth + threads // FORM.rows * piece, piece)
 
 
@@ -116,7 +107,7 @@ def _multiply(
 
     `x_at` is the first token if `x` comes by TMA, else each token's offset, and `present` marks real ones.
     """
-    rows = _weight_rows(tl.arange(0, FORM.rows), matrix, first_output, width, FORM)
+    rows = weight_rows(tl.arange(0, FORM.rows), matrix, first_output, width, FORM)
     if FORM.swapped:
         sums = tl.zeros((FORM.rows, FORM.tokens), tl.float32)
     else:
@@ -294,11 +285,6 @@ def _streams(x: Tensor, weight: Matrix, tile: Tile) -> bool:
     return tile.streamed and hardware().has_gluon and _suits_tma(x) and _suits_tma(weight.values)
 
 
-def _as_loaded(weight: Matrix) -> Tensor:
-    # Triton has no FP8 type before sm_89.
-    return weight.values if weight.scales is None else weight.values.view(torch.uint8)
-
-
 def _prefetch_piece(weight: Matrix, tile: Tile, form: _Form, matrices: int) -> int:
     if weight.columns % 16:
         return 0
@@ -309,7 +295,7 @@ def _prefetch_piece(weight: Matrix, tile: Tile, form: _Form, matrices: int) -> i
 
 def _prepare(weight: Matrix, tile: Tile, gated: bool, x_by_tma: bool) -> tuple[_Form, Any]:
     """The form to compile, and the weight as the kernel takes it."""
-    values = _as_loaded(weight)
+    values = as_loaded(weight)
     tma = tile.tma and hardware().has_tma and _suits_tma(values)
     parts = 2 if gated else 1
     ragged = weight.columns % tile.depth != 0
@@ -359,7 +345,7 @@ def dense_product(
         TensorDescriptor.from_tensor(x, [form.tokens, form.depth]) if form.x_by_tma else x,
         *(source, weight.scales, weight.bias, scale, out),
         *(tokens, width, weight.columns, x.stride(0), head_stride),
-        *(_as_loaded(weight), piece, Constants(form)),
+        *(as_loaded(weight), piece, Constants(form)),
         num_warps=tile.warps,
         num_stages=tile.stages,
     )
@@ -387,7 +373,7 @@ def expert_product(x: Tensor, weight: Matrix, tile: Tile, groups: ExpertGroups, 
         (most_tiles * ceil_div(width, form.outputs),),
         *(inputs, source, weight.scales, groups.ids, groups.members, groups.counts, out),
         *(slot_count, experts, width, weight.columns, inputs.stride(0)),
-        *(_as_loaded(weight), _prefetch_piece(weight, tile, form, max(busy, 1))),
+        *(as_loaded(weight), _prefetch_piece(weight, tile, form, max(busy, 1))),
         *(slots if x.ndim == 2 else 1, power_of_two(experts), Constants(form)),
         num_warps=tile.warps,
         num_stages=tile.stages,

@@ -11,13 +11,13 @@ from samebits.kernels.cuda import work
 from samebits.kernels.cuda.elementary import INFINITY, exp2
 from samebits.kernels.cuda.launch import admit_next, power_of_two, wait_for_previous
 
-_TILE = tl.constexpr(arithmetic.KEY_TILE)
+TILE = tl.constexpr(arithmetic.KEY_TILE)
 _CHUNK = tl.constexpr(arithmetic.KEY_CHUNK)
-_LOWEST = tl.constexpr(arithmetic.LOWEST_SCORE)
+LOWEST = tl.constexpr(arithmetic.LOWEST_SCORE)
 _WHOLE = tl.constexpr(work.WHOLE)
-_FIELDS = tl.constexpr(len(work.Field))
+FIELDS = tl.constexpr(len(work.Field))
 # The narrowest matrix of ones that a tensor core multiplies by.
-_ONES = tl.constexpr(8)
+ONES = tl.constexpr(8)
 
 # For each lane: the highest score [lanes], the total weight [lanes] and the weighted values [lanes, size].
 State: TypeAlias = tl.tuple
@@ -53,28 +53,40 @@ class Walk:
 @triton.jit
 def _empty(WALK: tl.constexpr) -> State:
     return (
-        tl.full((WALK.lanes,), _LOWEST, tl.float32),
+        tl.full((WALK.lanes,), LOWEST, tl.float32),
         tl.zeros((WALK.lanes,), tl.float32),
         tl.zeros((WALK.lanes, WALK.padded_size), tl.float32),
     )
 
 
 @triton.jit
+def merge_factors(first_top: tl.tensor, second_top: tl.tensor) -> tl.tuple:
+    """The top of two merged states, and what each is multiplied by."""
+    top = tl.maximum(first_top, second_top)
+    return top, exp2(first_top - top, False), exp2(second_top - top, False)
+
+
+@triton.jit
 def _merge(first: State, second: State) -> State:
-    top = tl.maximum(first[0], second[0])
-    a, b = exp2(first[0] - top, False), exp2(second[0] - top, False)
+    top, a, b = merge_factors(first[0], second[0])
     return top, first[1] * a + second[1] * b, first[2] * a[:, None] + second[2] * b[:, None]
+
+
+@triton.jit
+def cache_row(table: tl.tensor, at: tl.tensor, WALK: tl.constexpr) -> tl.tensor:
+    """Where the key at `at` lies, for the first key head."""
+    return tl.load(table + at // WALK.block_size) * WALK.block_rows + at % WALK.block_size
 
 
 @triton.jit
 def _cache_rows(table: tl.tensor, at: tl.tensor, end: tl.tensor, WALK: tl.constexpr) -> tl.tensor:
     """The cache rows of the tile of keys at `at`, or its first row alone for TMA."""
-    if WALK.block_size >= _TILE:
-        rows = tl.load(table + at // WALK.block_size) * WALK.block_rows + at % WALK.block_size
+    if WALK.block_size >= TILE:
+        rows = cache_row(table, at, WALK)
         if not WALK.by_tma:
-            rows += tl.arange(0, _TILE)
+            rows += tl.arange(0, TILE)
     else:
-        keys = at + tl.arange(0, _TILE)
+        keys = at + tl.arange(0, TILE)
         blocks = tl.load(table + keys // WALK.block_size, keys < end, 0)
         rows = blocks * WALK.block_rows + keys % WALK.block_size
     return rows
@@ -95,15 +107,15 @@ def _load_cached(
     else:
         columns = START + tl.arange(0, WIDTH)[None, :]
         row_size: tl.constexpr = WALK.size + WALK.extra
-        inside = (tl.arange(0, _TILE) < wanted)[:, None] & (columns < row_size)
+        inside = (tl.arange(0, TILE) < wanted)[:, None] & (columns < row_size)
         tile = tl.load(cache + rows.to(tl.int64)[:, None] * row_size + columns, inside, 0.0)
     return tile
 
 
 @triton.jit
 def _mask(scores: tl.tensor, at: tl.tensor, positions: tl.tensor, first_position: tl.tensor) -> tl.tensor:
-    if at + _TILE > first_position + 1:
-        scores = tl.where(tl.arange(0, _TILE)[None, :] <= (positions - at)[:, None], scores, -INFINITY)
+    if at + TILE > first_position + 1:
+        scores = tl.where(tl.arange(0, TILE)[None, :] <= (positions - at)[:, None], scores, -INFINITY)
     return scores
 
 
@@ -121,10 +133,10 @@ def _walk_chunk(
     WALK: tl.constexpr,
 ) -> State:
     top, _, sums = _empty(WALK)
-    totals = tl.zeros((WALK.lanes, _ONES), tl.float32)
-    ones = tl.full((_TILE, _ONES), 1.0, tl.float32).to(tl.bfloat16)
+    totals = tl.zeros((WALK.lanes, ONES), tl.float32)
+    ones = tl.full((TILE, ONES), 1.0, tl.float32).to(tl.bfloat16)
     tl.assume(start < end)
-    for at in range(start, end, _TILE):
+    for at in range(start, end, TILE):
         rows = _cache_rows(table, at, end, WALK) + tl.program_id(0) * WALK.block_size
         keys = _load_cached(cache, rows, end - at, 0, WALK.padded_size, WALK)
         scores = _mask(tl.dot(query, keys.T), at, positions, first_position)
@@ -184,7 +196,7 @@ def attend(
     kv_head = tl.program_id(0)
     jobs = step + tl.load(job_span)
     for number in range(tl.program_id(1), tl.load(job_span + 1), tl.num_programs(1)):
-        job = jobs + number * _FIELDS
+        job = jobs + number * FIELDS
         first_lane, lane_count, shift = tl.load(job), tl.load(job + 1), tl.load(job + 2)
         table, key_start, key_end = step + tl.load(job + 3), tl.load(job + 4), tl.load(job + 5)
         first_partial, chunks = tl.load(job + 6), tl.load(job + 7)

@@ -16,15 +16,10 @@ from samebits.kernels.arithmetic import KEY_TILE
 from samebits.kernels.cuda.hopper.jobs import (
     CHUNK_TILES,
     LANES,
-    LOWEST,
-    ONES,
-    TILE,
     by_lane,
-    first_cache_row,
     job_count,
     lane_positions,
     make_ones,
-    merge_factors,
     read_job,
     weigh,
 )
@@ -44,7 +39,7 @@ from samebits.kernels.cuda.hopper.pipeline import (
     sums_layout,
 )
 from samebits.kernels.cuda.launch import Constants, follow_previous, launch
-from samebits.kernels.cuda.softmax_walk import Walk
+from samebits.kernels.cuda.softmax_walk import LOWEST, ONES, TILE, Walk, cache_row, merge_factors
 
 _STAGES = gl.constexpr(4)
 
@@ -61,7 +56,7 @@ def _fetch(cache: tma.tensor_descriptor, jobs: gl.tuple, ring: Ring, WALK: gl.co
     for deal in range(job_count(jobs, WALK)):
         kv_head, _, _, _, table, tiles = read_job(jobs, deal, WALK)
         for tile in range(tiles):
-            row = first_cache_row(table, tile, WALK) + kv_head * WALK.block_size
+            row = cache_row(table, tile * TILE, WALK) + kv_head * WALK.block_size
             await_room(freed, turn)
             arrival = slot(filled, turn)
             mbarrier.expect(arrival, 2 * cache.block_type.nbytes)

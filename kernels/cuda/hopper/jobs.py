@@ -4,18 +4,13 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from samebits.kernels import arithmetic
-from samebits.kernels.cuda import work
 from samebits.kernels.cuda.elementary import INFINITY, exp2
 from samebits.kernels.cuda.hopper.pipeline import Shared, column_numbers, rows_layout, sums_layout
+from samebits.kernels.cuda.softmax_walk import FIELDS, ONES, TILE
 from samebits.kernels.cuda.tiles import GROUP_LANES
 
-TILE = gl.constexpr(arithmetic.KEY_TILE)
 CHUNK_TILES = gl.constexpr(arithmetic.KEY_CHUNK // arithmetic.KEY_TILE)
-LOWEST = gl.constexpr(arithmetic.LOWEST_SCORE)
 LANES = gl.constexpr(GROUP_LANES)
-# The narrowest matrix of ones that a tensor core multiplies by.
-ONES = gl.constexpr(8)
-_FIELDS = gl.constexpr(len(work.Field))
 
 
 @gluon.jit
@@ -38,16 +33,10 @@ def read_job(jobs: gl.tuple, deal: gl.tensor, WALK: gl.constexpr) -> gl.tuple:
     """Its key head, first lane, number of lanes, position shift, block table and number of key tiles."""
     step, job_span = jobs
     number = _dealt(deal)
-    job = step + gl.load(job_span) + number // WALK.kv_heads * _FIELDS
+    job = step + gl.load(job_span) + number // WALK.kv_heads * FIELDS
     table, tiles = step + gl.load(job + 3), gl.cdiv(gl.load(job + 5), TILE)
     gl.assume(tiles > 0)
     return number % WALK.kv_heads, gl.load(job), gl.load(job + 1), gl.load(job + 2), table, tiles
-
-
-@gluon.jit
-def first_cache_row(table: gl.tensor, tile: gl.tensor, WALK: gl.constexpr) -> gl.tensor:
-    at = tile * TILE
-    return gl.load(table + at // WALK.block_size) * WALK.block_rows + at % WALK.block_size
 
 
 @gluon.jit
@@ -74,12 +63,6 @@ def weigh(scores: gl.tensor, top: gl.tensor, tile: gl.tensor, positions: gl.tupl
         )
     new_top = gl.maximum(top, gl.max(scores, 1))
     return new_top, exp2(top - new_top, False), exp2(scores - new_top[:, None], False)
-
-
-@gluon.jit
-def merge_factors(first_top: gl.tensor, second_top: gl.tensor) -> gl.tuple:
-    top = gl.maximum(first_top, second_top)
-    return top, exp2(first_top - top, False), exp2(second_top - top, False)
 
 
 @gluon.jit

@@ -15,15 +15,10 @@ from samebits.kernels.arithmetic import KEY_TILE
 from samebits.kernels.cuda.hopper.jobs import (
     CHUNK_TILES,
     LANES,
-    LOWEST,
-    ONES,
-    TILE,
     by_lane,
-    first_cache_row,
     job_count,
     lane_positions,
     make_ones,
-    merge_factors,
     read_job,
     weigh,
 )
@@ -42,7 +37,7 @@ from samebits.kernels.cuda.hopper.pipeline import (
     sums_layout,
 )
 from samebits.kernels.cuda.launch import Constants, follow_previous, launch
-from samebits.kernels.cuda.softmax_walk import Walk
+from samebits.kernels.cuda.softmax_walk import LOWEST, ONES, TILE, Walk, cache_row, merge_factors
 
 _STAGES = gl.constexpr(2)
 # What the scorer hands over for each lane with a tile. The last three are set where a chunk or a job ends.
@@ -80,7 +75,7 @@ def _fetch(
         _, first_lane, _, _, table, tiles = read_job(jobs, deal, WALK)
         _ask(queries, first_lane, 0, query_ring, deal)
         for tile in range(tiles):
-            _ask(cache, first_cache_row(table, tile, WALK), WALK.size, key_ring, turn)
+            _ask(cache, cache_row(table, tile * TILE, WALK), WALK.size, key_ring, turn)
             turn += 1
 
 

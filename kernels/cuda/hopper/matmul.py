@@ -7,7 +7,6 @@ last weights, it admits the next kernel, whose requests queue up behind its own.
 from dataclasses import dataclass
 from typing import TypeAlias
 
-import torch
 import triton.language as tl
 from torch import Tensor
 from triton.experimental import gluon
@@ -15,8 +14,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from samebits.kernels import arithmetic
-from samebits.kernels.cuda.elementary import over_one_plus_exp, widen_fp8
+from samebits.kernels.cuda.elementary import over_one_plus_exp
 from samebits.kernels.cuda.hopper.pipeline import (
     Shared,
     await_turn,
@@ -32,9 +30,8 @@ from samebits.kernels.cuda.hopper.pipeline import (
 )
 from samebits.kernels.cuda.launch import Constants, admit_next, ceil_div, launch, prefetch, wait_for_previous
 from samebits.kernels.cuda.tiles import Tile
+from samebits.kernels.cuda.weights import FP8_BLOCK, as_loaded, weight_rows, widen_fp8
 from samebits.kernels.interface import Matrix
-
-_FP8_BLOCK = gl.constexpr(arithmetic.FP8_BLOCK)
 
 # A stack of matrices as TMA reads it, its ring of buffers, the matrix's number, and the tile's first row.
 Operand: TypeAlias = gl.tuple
@@ -85,8 +82,7 @@ def _fill(operand: Operand, filled: Shared, first_turn: gl.tensor) -> None:
 @gluon.jit
 def _weight_rows(weights: Operand, lanes: gl.tensor, FORM: gl.constexpr) -> gl.tensor:
     source, _, matrix, first_output = weights
-    outputs = gl.minimum(first_output + lanes % FORM.outputs, source.shape[1] - 1)
-    return (matrix * FORM.parts + lanes // FORM.outputs).to(gl.int64) * source.shape[1] + outputs
+    return weight_rows(lanes, matrix, first_output, source.shape[1], FORM)
 
 
 @gluon.jit
@@ -152,12 +148,12 @@ def _load_scales(
     scales: gl.tensor, weights: Operand, step: gl.tensor, LAYOUT: gl.constexpr, FORM: gl.constexpr
 ) -> gl.tuple:
     """For each FP8 block of a step, each row's scale."""
-    blocks = gl.cdiv(weights[0].shape[2], _FP8_BLOCK)
+    blocks = gl.cdiv(weights[0].shape[2], FP8_BLOCK)
     loaded: gl.tuple = ()
     if scales is not None:
         starts = scales + _weight_rows(weights, row_numbers(FORM.rows, LAYOUT), FORM) * blocks
-        for block in gl.static_range(FORM.depth // _FP8_BLOCK):
-            loaded += (gl.load(starts + gl.minimum(step * (FORM.depth // _FP8_BLOCK) + block, blocks - 1)),)
+        for block in gl.static_range(FORM.depth // FP8_BLOCK):
+            loaded += (gl.load(starts + gl.minimum(step * (FORM.depth // FP8_BLOCK) + block, blocks - 1)),)
     return loaded
 
 
@@ -178,11 +174,11 @@ def _multiply_in_warps(
     for step in range(_steps(weights)):
         next_factors = _load_scales(scales, weights, step + 1, LEFT, FORM)
         left, right = _arrived(inputs, weights, filled, first_turn + step, FORM)
-        for at in gl.static_range(0, FORM.depth, _FP8_BLOCK):
-            rows = left.slice(at, _FP8_BLOCK, 1).load(LEFT)
+        for at in gl.static_range(0, FORM.depth, FP8_BLOCK):
+            rows = left.slice(at, FP8_BLOCK, 1).load(LEFT)
             if scales is not None:
-                rows = (widen_fp8(rows) * factors[at // _FP8_BLOCK]).to(gl.bfloat16)
-            sums = hopper.mma_v2(rows, right.slice(at, _FP8_BLOCK, 0).load(RIGHT), sums)
+                rows = (widen_fp8(rows) * factors[at // FP8_BLOCK]).to(gl.bfloat16)
+            sums = hopper.mma_v2(rows, right.slice(at, FP8_BLOCK, 0).load(RIGHT), sums)
         _refill(inputs, weights, filled, step + FORM.stages, first_turn)
         factors = next_factors
     return sums
@@ -314,7 +310,7 @@ def _streamed_by_slot(
 def _prepare(weight: Matrix, tile: Tile, gated: bool, matrices: int) -> tuple[_Form, tuple[object, ...], int]:
     """The form to compile, the weight as the kernels take it, and what each thread prefetches."""
     form = _Form(tile.tokens, tile.rows, tile.depth, tile.warps, tile.stages, tile.swapped, 2 if gated else 1)
-    values = weight.values if weight.scales is None else weight.values.view(torch.uint8)
+    values = as_loaded(weight)
     stack = describe(
         values.view(-1, weight.rows // form.parts, weight.columns), [form.parts, form.outputs, form.depth]
     )
