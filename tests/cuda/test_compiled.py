@@ -53,6 +53,6 @@ def test_kernels_compile_to_exact_instructions(capability, form, tmp_path):
         assert any(map(may_race, undrained))
     for kernel in kernels:
         assert not INEXACT.findall(kernel["ptx"]), kernel["name"]
-        # In Gluon a kernel names the registers that each wait protects.
-        assert kernel["name"] in in_gluon or not may_race(kernel["ptx"]), kernel["name"]
+        # That one branches between a partial wait and the full one, which holds the weights' registers.
+        assert kernel["name"] == "_prefill_heads" or not may_race(kernel["ptx"]), kernel["name"]
         assert kernel["shared"] <= SHARED_BYTES[capability], kernel["name"]
