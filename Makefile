@@ -36,20 +36,20 @@ test-gpu: $(INSTALLED)
 	$(PYTHON) -m pytest -m gpu $(ARGS)
 
 # These clients pin libraries of their own, so they get a virtual environment of their own.
-.venv-clients/installed: tests/clients/requirements.txt
+.venv-clients/installed: tests/e2e/clients/requirements.txt
 	test -x .venv-clients/bin/python || python3 -m venv .venv-clients
 	.venv-clients/bin/python -m pip install torch==2.13.0
-	.venv-clients/bin/python -m pip install -r tests/clients/requirements.txt
+	.venv-clients/bin/python -m pip install -r tests/e2e/clients/requirements.txt
 	touch $@
 
 test-clients: $(INSTALLED) .venv-clients/installed
 	SAMEBITS_CLIENTS=.venv-clients $(PYTHON) -m pytest -m clients $(ARGS)
 
 test-layouts: $(INSTALLED)
-	$(PYTHON) -m pytest -m slow tests/fleet $(ARGS)
+	$(PYTHON) -m pytest -m slow tests/e2e/layouts $(ARGS)
 
 test-failover: $(INSTALLED)
-	$(PYTHON) -m pytest -m slow tests/failover $(ARGS)
+	$(PYTHON) -m pytest -m slow tests/e2e/failover $(ARGS)
 
 soak: $(INSTALLED)
-	$(PYTHON) -m tests.failover.soak --minutes 20 $(ARGS)
+	$(PYTHON) -m tests.support.soak --minutes 20 $(ARGS)

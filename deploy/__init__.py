@@ -1,1 +1,1 @@
-"""The ways in: the command line, `LLM` and the benchmarks."""
+"""The ways in: the command line, `LLM`, Ray Serve, batches, replay and the benchmarks."""

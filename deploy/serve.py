@@ -16,12 +16,12 @@ from ray import serve
 from ray.serve._private import replica as serve_replica
 from ray.util import get_node_ip_address
 
-from samebits.cluster.fleet_options import FleetOptions
-from samebits.cluster.front_options import FrontOptions
 from samebits.cluster.http.app import create_app
-from samebits.deploy.options import Options, from_keywords
-from samebits.deploy.service import open_service, prepare
-from samebits.kernels.errors import SamebitsError, StartupError
+from samebits.cluster.launch import open_frontend, prepare
+from samebits.cluster.options.combined import Options, from_keywords
+from samebits.cluster.options.fleet import FleetOptions
+from samebits.cluster.options.front import FrontOptions
+from samebits.errors import SamebitsError, StartupError
 from samebits.workers.config import EngineConfig
 
 logger = logging.getLogger(__name__)
@@ -84,14 +84,14 @@ class Front:
         if not options.front.api_key:
             logger.warning("Anyone who can reach Ray Serve's proxy can use this model. Set `api_key`.")
         prepared = await asyncio.to_thread(prepare, options)
-        self._service = await self._resources.enter_async_context(open_service(prepared))
+        self._frontend = await self._resources.enter_async_context(open_frontend(prepared))
 
     async def __serve_build_asgi_app__(self) -> FastAPI:
-        return create_app(self._service)
+        return create_app(self._frontend)
 
     async def check_health(self) -> None:
         """While a worker restarts, open requests wait for it. Replacing the front would lose them."""
-        if reason := self._service.router.hopeless:
+        if reason := self._frontend.router.fatal_error:
             raise SamebitsError(reason)
 
     async def __del__(self) -> None:

@@ -1,4 +1,4 @@
-"""The constants of docs/arithmetic.md, shared by the CPU and GPU kernels. Changing one changes bits."""
+"""The constants of docs/internals/arithmetic.md, for CPU and GPU kernels alike. Changing one changes bits."""
 
 # Any change of bits is a new version, and the old ones must stay replayable.
 VERSION = 1

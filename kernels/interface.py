@@ -1,4 +1,4 @@
-"""The operations that a model is built from. docs/arithmetic.md defines each to the bit.
+"""The operations that a model is built from. docs/internals/arithmetic.md defines each to the bit.
 
 Activations are bf16 unless a method says otherwise. Their last dimension is contiguous; the others may be
 strided views. No method changes its arguments, and on a GPU none waits for the device.

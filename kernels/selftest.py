@@ -23,7 +23,7 @@ from samebits.kernels.attention.base import (
     PagedAttention,
     StepLayout,
 )
-from samebits.kernels.attention.selector import select
+from samebits.kernels.backends.selector import select
 from samebits.kernels.interface import GREEDY, KernelSet, Matrix, Routing, Truncation
 
 logger = logging.getLogger(__name__)

@@ -3,26 +3,28 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from samebits import moved
+
 if TYPE_CHECKING:
-    from samebits.cluster.text.params import SamplingParams, StructuredOutputsParams
-    from samebits.deploy.llm import LLM
-    from samebits.deploy.outputs import CompletionOutput, Logprob, RequestOutput
-    from samebits.kernels.errors import RequestError, SamebitsError, StartupError
+    from samebits.cluster.requests.params import SamplingParams, StructuredOutputsParams
+    from samebits.deploy.offline.llm import LLM
+    from samebits.deploy.offline.outputs import CompletionOutput, Logprob, RequestOutput
+    from samebits.errors import RequestError, SamebitsError, StartupError
     from samebits.workers.training.model import TrainableModel
     from samebits.workers.training.packing import PackedBatch
 
 # Loaded on first use: every module of the package passes through here, and `LLM` imports torch.
 _HOMES = {
-    "LLM": "deploy.llm",
-    "CompletionOutput": "deploy.outputs",
-    "Logprob": "deploy.outputs",
+    "LLM": "deploy.offline.llm",
+    "CompletionOutput": "deploy.offline.outputs",
+    "Logprob": "deploy.offline.outputs",
     "PackedBatch": "workers.training.packing",
-    "RequestError": "kernels.errors",
-    "RequestOutput": "deploy.outputs",
-    "SamebitsError": "kernels.errors",
-    "SamplingParams": "cluster.text.params",
-    "StartupError": "kernels.errors",
-    "StructuredOutputsParams": "cluster.text.params",
+    "RequestError": "errors",
+    "RequestOutput": "deploy.offline.outputs",
+    "SamebitsError": "errors",
+    "SamplingParams": "cluster.requests.params",
+    "StartupError": "errors",
+    "StructuredOutputsParams": "cluster.requests.params",
     "TrainableModel": "workers.training.model",
 }
 __all__ = [
@@ -38,6 +40,9 @@ __all__ = [
     "StructuredOutputsParams",
     "TrainableModel",
 ]
+
+
+moved.install()
 
 
 def __getattr__(name: str) -> object:

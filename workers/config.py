@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from samebits.kernels.errors import StartupError
+from samebits.errors import StartupError
 
 _MAX_DRAFT = _MAX_NGRAM = 64
 _DEFAULT_NGRAM = 5

@@ -8,12 +8,12 @@ from dataclasses import replace
 
 import torch
 
-from samebits.kernels.errors import RequestError
+from samebits.errors import RequestError
 from samebits.workers.config import EngineConfig
-from samebits.workers.execution.runner import Flight
+from samebits.workers.execution.runner import PendingStep
 from samebits.workers.grammars import Grammars
 from samebits.workers.messages import Checkpoint, Commit, EngineStats, Release, Request, ResetCache, Update
-from samebits.workers.parallel.seat import Seat
+from samebits.workers.parallel.rank_info import RankInfo
 from samebits.workers.scheduling.blocks import BlockPool
 from samebits.workers.scheduling.scheduler import Caching, Scheduler
 from samebits.workers.startup import start
@@ -34,10 +34,12 @@ class Engine:
     """
 
     def __init__(
-        self, config: EngineConfig, seat: Seat | None = None, updates: Sequence[Checkpoint] = ()
+        self, config: EngineConfig, rank_info: RankInfo | None = None, updates: Sequence[Checkpoint] = ()
     ) -> None:
         """It starts with the weights that it would have after those `updates`."""
-        self.runner, selection, self.info, self.lockstep, folder, self._weights = start(config, seat, updates)
+        self.runner, selection, self.info, self.lockstep, folder, self._weights = start(
+            config, rank_info, updates
+        )
         capacity = self.runner.attention.capacity
         caching: Caching = "prompts" if selection.decode_differs else "all"
         self.scheduler = Scheduler(
@@ -49,7 +51,7 @@ class Engine:
             speculation=config.speculation,
         )
         self._grammars = Grammars(lambda: folder, self.info.vocab_size, self.info.eos_token_ids)
-        self._flight: Flight | None = None
+        self._pending: PendingStep | None = None
         self._gc_thresholds = gc.get_threshold()
         if self.info.device == "cuda":
             gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
@@ -60,7 +62,7 @@ class Engine:
 
     @property
     def _working(self) -> bool:
-        return self.scheduler.busy or self._flight is not None
+        return self.scheduler.busy or self._pending is not None
 
     @property
     def stats(self) -> EngineStats:
@@ -160,18 +162,22 @@ class Engine:
             updates = self._land() if self.scheduler.drafting else []
             batch = self.scheduler.schedule()
             self.lockstep.agree(batch, working=self._working)
-            flight = self.runner.launch(batch) if batch.sequences else None
+            pending = self.runner.launch(batch) if batch.sequences else None
             updates += self._land()
-            self._flight = flight
+            self._pending = pending
             return updates
 
     def _land(self) -> list[Update]:
-        flight, self._flight = self._flight, None
-        return [] if flight is None else self.scheduler.record(flight.batch, flight.wait())
+        pending, self._pending = self._pending, None
+        return [] if pending is None else self.scheduler.record(pending.batch, pending.wait())
 
     def _release_compiled(self) -> None:
-        compiling = {held.id: held.guide.compiled for held in self.scheduler.held.values() if held.guide}
-        if not (self.scheduler.running or self.scheduler.waiting or self._flight):
+        compiling = {
+            held.id: held.grammar_state.compiled
+            for held in self.scheduler.held.values()
+            if held.grammar_state
+        }
+        if not (self.scheduler.running or self.scheduler.waiting or self._pending):
             futures.wait(compiling.values(), _IDLE_SECONDS, futures.FIRST_COMPLETED)
         for request_id, compiled in compiling.items():
             if compiled.done():
@@ -185,7 +191,7 @@ class Engine:
         on_gpu = self.info.device == "cuda"
         if on_gpu:
             torch.cuda.synchronize()
-        self._flight = None
+        self._pending = None
         self._grammars.close()
         self.runner.graphs.free()
         del self.runner, self._weights

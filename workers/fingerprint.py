@@ -6,19 +6,19 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
+from samebits.errors import StartupError
 from samebits.kernels import arithmetic, selftest
-from samebits.kernels.attention.selector import Selection
-from samebits.kernels.errors import StartupError
+from samebits.kernels.backends.selector import Selection
 from samebits.kernels.interface import KernelSet
 from samebits.workers.checkpoints.digest import Digest, hexdigest
 from samebits.workers.models.spec import ModelSpec
-from samebits.workers.parallel.group import Group
+from samebits.workers.parallel.communicator import Communicator
 
 logger = logging.getLogger(__name__)
 
 
 def fingerprinter(
-    kernels: KernelSet[Any], spec: ModelSpec, selection: Selection, ranks: Group
+    kernels: KernelSet[Any], spec: ModelSpec, selection: Selection, ranks: Communicator
 ) -> Callable[[Digest], str | None]:
     """Runs the self-test. All ranks call the result together. It gives None without invariance."""
     if not kernels.invariant:
@@ -34,7 +34,7 @@ def fingerprinter(
         weights_digest = _whole_digest(digest, ranks)
         parts = [arithmetic.NAME, spec.canonical(), weights_digest, selection.fingerprint_parts(), deviation]
         name = "fp_" + hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
-        if len(set(ranks.tell(name))) > 1:
+        if len(set(ranks.gather_json(name))) > 1:
             raise StartupError(
                 "The ranks would compute different bits: their devices, their versions of samebits or their "
                 "copies of config.json differ. Make them the same on every node."
@@ -44,9 +44,9 @@ def fingerprinter(
     return fingerprint
 
 
-def _whole_digest(digest: Digest, ranks: Group) -> str:
+def _whole_digest(digest: Digest, ranks: Communicator) -> str:
     sums: dict[str, int] = {}
-    for rank, held in enumerate(ranks.tell(digest.by_share())):
+    for rank, held in enumerate(ranks.gather_json(digest.by_share())):
         if any(sums.setdefault(share, total) != total for share, total in held.items()):
             raise StartupError(
                 f"Rank {rank} has loaded other weights than the ranks before it. Give every node the same "

@@ -1,7 +1,7 @@
 """Which tokens a request's grammar allows next, by llguidance. Importing this imports neither it nor torch.
 
 llguidance's limits count work and not time, so a grammar fails at the same token on every rank and in every
-run. But what counts as work depends on the masks computed before. So a guide computes each position's mask
+run. But what counts as work depends on the masks computed before. So each position's mask is computed
 just once and in order, even for tokens that another replica drew.
 """
 
@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from samebits.kernels.errors import RequestError, SamebitsError
+from samebits.errors import RequestError, SamebitsError
 from samebits.workers.messages import Request
 
 if TYPE_CHECKING:
@@ -53,8 +53,8 @@ def load_vocabulary(folder: Path, vocab_size: int, eos_token_ids: Sequence[int])
         ) from None
 
 
-class Guide:
-    """One request's way through its grammar."""
+class GrammarState:
+    """How far one request has come in its grammar."""
 
     def __init__(self, grammars: Grammars, compiled: Future[LLMatcher], consumed: int) -> None:
         self.grammars = grammars
@@ -74,7 +74,7 @@ class Guide:
         if self._consumed < end:
             matcher.consume_token(token)
             self._consumed += 1
-        assert self._consumed == end, "a guide has missed a token"
+        assert self._consumed == end, "a grammar has missed a token"
         return matcher
 
 
@@ -89,18 +89,18 @@ class Grammars:
         self._loading = threading.Lock()
         self._compilers = ThreadPoolExecutor(_COMPILING_THREADS, thread_name_prefix="grammar")
 
-    def start(self, request: Request) -> Guide:
+    def start(self, request: Request) -> GrammarState:
         """Returns at once. The grammar compiles in a thread, which does not hold the GIL."""
         compiled = self._compilers.submit(self._compile, request.sampling.grammar or "", request.answered)
-        return Guide(self, compiled, len(request.prompt) + len(request.answered))
+        return GrammarState(self, compiled, len(request.prompt) + len(request.answered))
 
-    def masks(self, steps: list[tuple[Guide, int, int]]) -> NDArray[np.uint8]:
-        """For each guide and the arguments of its `advance`, a bit for each token, lowest bit first.
+    def masks(self, steps: list[tuple[GrammarState, int, int]]) -> NDArray[np.uint8]:
+        """For each state and the arguments of its `advance`, a bit for each token, lowest bit first.
 
         A grammar that has failed allows nothing.
         """
         words = np.zeros((len(steps), -(-self._vocab_size // 32)), np.int32)
-        matchers = [guide.advance(end, token) for guide, end, token in steps]
+        matchers = [grammar_state.advance(end, token) for grammar_state, end, token in steps]
         live = [(matcher, row) for row, matcher in enumerate(matchers) if matcher is not None]
         if live:
             from llguidance.numpy import fill_next_token_bitmask_par

@@ -9,25 +9,25 @@ from typing import NamedTuple
 
 import torch
 
+from samebits.errors import SamebitsError, StartupError
 from samebits.kernels.attention.base import Capacity
-from samebits.kernels.attention.selector import Selection, select
-from samebits.kernels.errors import SamebitsError, StartupError
+from samebits.kernels.backends.selector import Selection, select
 from samebits.workers.checkpoints.locate import locate
 from samebits.workers.config import EngineConfig
 from samebits.workers.execution import memory, warmup
+from samebits.workers.execution.expert_steps import ExpertSteps
+from samebits.workers.execution.lockstep import Lockstep
 from samebits.workers.execution.runner import Runner
 from samebits.workers.fingerprint import fingerprinter
 from samebits.workers.grammars import llguidance_version
 from samebits.workers.messages import Checkpoint, EngineInfo
+from samebits.workers.models.layouts import check_layout
 from samebits.workers.models.load import attention_shape, load_model
 from samebits.workers.models.rope import rotary_table
 from samebits.workers.models.spec import ModelSpec, read_spec
-from samebits.workers.parallel.expert_steps import ExpertSteps
-from samebits.workers.parallel.experts import ExpertExchange
-from samebits.workers.parallel.layout import check_layout
-from samebits.workers.parallel.lockstep import Lockstep
+from samebits.workers.parallel.experts import ExpertExchange, ExpertSizes
+from samebits.workers.parallel.rank_info import RankInfo
 from samebits.workers.parallel.ranks import Ranks
-from samebits.workers.parallel.seat import Seat
 from samebits.workers.weight_updates import WeightUpdates, matching_folder
 
 logger = logging.getLogger(__name__)
@@ -45,14 +45,16 @@ class Started(NamedTuple):
 
 
 @torch.inference_mode(False)  # or the cache could be written only in that mode
-def start(config: EngineConfig, seat: Seat | None = None, updates: Sequence[Checkpoint] = ()) -> Started:
+def start(
+    config: EngineConfig, rank_info: RankInfo | None = None, updates: Sequence[Checkpoint] = ()
+) -> Started:
     """Every rank of a group calls this at the same time. What one of them refuses, all refuse."""
     if (default := torch.get_default_device()).type != "cpu":
         raise StartupError(
             f"torch's default device is {default}, and the engine needs it to be the CPU. Call "
             "torch.set_default_device(None), and choose the engine's device with `device`."
         )
-    ranks = Ranks(config, seat)
+    ranks = Ranks(config, rank_info)
     try:
         return _start(config, ranks, updates)
     except BaseException as error:
@@ -68,14 +70,14 @@ def start(config: EngineConfig, seat: Seat | None = None, updates: Sequence[Chec
 
 def _start(config: EngineConfig, ranks: Ranks, updates: Sequence[Checkpoint]) -> Started:
     device = ranks.device
-    say = logger.info if ranks.speaks else logger.debug
+    say = logger.info if ranks.logs_for_cluster else logger.debug
     # Whatever can be refused without the weights is refused before they are fetched.
     with ranks.together():
         spec = read_spec(locate(config.model, weights=False))
         check_layout(config, spec)
         shape = attention_shape(spec, ranks.shard)
         selection = select(shape, device.type, config.invariant, config.attention_backend, config.block_size)
-        for level, note in selection.notes if ranks.speaks else ():
+        for level, note in selection.notes if ranks.logs_for_cluster else ():
             logger.log(level, "%s", note)
         if config.speculative_config and selection.decode_differs:
             raise StartupError(
@@ -90,8 +92,9 @@ def _start(config: EngineConfig, ranks: Ranks, updates: Sequence[Checkpoint]) ->
     kernels = ranks.kernels()
     exchange = None
     if spec.experts and ranks.shard.spreads_experts:
+        sizes = ExpertSizes(spec.experts.count, spec.experts.top_k, spec.hidden_size, spec.experts.width)
         exchange = ExpertExchange(
-            ranks.experts, ranks.tensor.group, ranks.shard, spec, capacity.tokens, device
+            ranks.experts, ranks.tensor.group, ranks.shard, sizes, capacity.tokens, device
         )
     with ranks.together():
         folder = locate(config.model, weights=not (dummy or successor))
@@ -127,8 +130,10 @@ def _start(config: EngineConfig, ranks: Ranks, updates: Sequence[Checkpoint]) ->
 
     warmup.run_samplers(runner)
     if device.type == "cuda":
-        if exchange and (experts := model.visited_experts):
-            warmup.run_visitors(partial(experts, kernels), exchange.most_visitors, spec.hidden_size, device)
+        if exchange and (experts := model.local_experts):
+            warmup.run_received_rows(
+                partial(experts, kernels), exchange.most_received, spec.hidden_size, device
+            )
         warmup.run_sizes(runner, capture=not config.enforce_eager)
         # A full collection would walk all of torch's objects, and stall the GPU for dozens of steps.
         gc.collect()

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from numbers import Integral, Real
 
-from samebits.kernels.errors import RequestError
+from samebits.errors import RequestError
 from samebits.workers.messages import EngineInfo, Request, Sampling
 
 MAX_LOGPROBS = 20

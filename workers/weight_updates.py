@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from samebits.kernels.errors import RequestError, SamebitsError, StartupError
+from samebits.errors import RequestError, SamebitsError, StartupError
 from samebits.workers.checkpoints.digest import Digest
 from samebits.workers.checkpoints.files import CONFIG
 from samebits.workers.checkpoints.finite import FiniteWeights
@@ -19,7 +19,7 @@ from samebits.workers.checkpoints.rows import WeightSource
 from samebits.workers.messages import Checkpoint
 from samebits.workers.models.decoder import Model
 from samebits.workers.models.load import open_checked, open_some
-from samebits.workers.models.reader import Held, WeightReader
+from samebits.workers.models.reader import LoadedWeight, WeightReader
 from samebits.workers.models.spec import ModelSpec, read_spec
 from samebits.workers.models.weights import describe_weights
 from samebits.workers.parallel.ranks import Ranks
@@ -96,7 +96,7 @@ class WeightUpdates:
             stored, names = open_checked(spec, matching_folder(spec, given), shard, device), set(self._held)
         return FiniteWeights(stored), [name for name in self._held if name in names]
 
-    def _read(self, source: WeightSource, names: list[str]) -> Iterator[tuple[Held, Held]]:
+    def _read(self, source: WeightSource, names: list[str]) -> Iterator[tuple[LoadedWeight, LoadedWeight]]:
         """Each weight as it is held, and its successor."""
         weights = describe_weights(self._spec, self._ranks.shard)
         for name in names:

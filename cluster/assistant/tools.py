@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from samebits.cluster.assistant.formats import CALL_FORMATS, TOOL_NAME, CallFormat
-from samebits.kernels.errors import RequestError
+from samebits.errors import RequestError
 
 Tool = Mapping[str, Any]
 ToolChoice = str | Mapping[str, Any]

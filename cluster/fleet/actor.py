@@ -14,22 +14,22 @@ from typing import TYPE_CHECKING, NoReturn
 import psutil
 import ray
 
-from samebits.cluster.fleet import wire
-from samebits.cluster.fleet.sockets import Invitation, RankEnd
-from samebits.kernels.errors import RequestError, SamebitsError
+from samebits.cluster.fleet.sockets import RankSockets, WireCredentials
+from samebits.cluster.routing import wire
+from samebits.errors import RequestError, SamebitsError
 from samebits.workers.config import EngineConfig
 from samebits.workers.messages import Checkpoint, Update
-from samebits.workers.parallel.seat import Seat
+from samebits.workers.parallel.rank_info import RankInfo
 
 if TYPE_CHECKING:
     from samebits.workers.engine import Engine
 
-# Seconds of processor time in a pulse that count as work. A thread that waits uses none.
+# Seconds of processor time in a heartbeat that count as work. A thread that waits uses none.
 _COMPUTING = 0.005
 
 
 @dataclass(frozen=True)
-class Whereabouts:
+class WorkerLocation:
     node_id: str
     host: str
     port: int  # kept free, in case the group meets here
@@ -43,21 +43,21 @@ class Whereabouts:
 class Launch:
     config: EngineConfig
     model_name: str  # for a node that lacks the folder that the front found it in
-    seat: Seat
+    rank_info: RankInfo
     environment: dict[str, str]
-    predecessors: list[Whereabouts]  # on this node
+    predecessors: list[WorkerLocation]  # on this node
     updates: tuple[Checkpoint, ...] = ()  # of the model's weights, in order
 
 
 class RankActor:
-    def join(self, invitation: Invitation, rank: int) -> Whereabouts | str:
+    def join(self, credentials: WireCredentials, rank: int) -> WorkerLocation | str:
         """Text says why it cannot."""
         try:
-            self._line = RankEnd(invitation, rank)
+            self._line = RankSockets(credentials, rank)
         except SamebitsError as error:
             return str(error)
         step_clock = time.pthread_getcpuclockid(threading.get_ident())
-        threading.Thread(target=self._pulse, args=[step_clock], daemon=True).start()
+        threading.Thread(target=self._send_heartbeats, args=[step_clock], daemon=True).start()
         threading.Thread(target=self._exit_with_the_front, daemon=True).start()
         package_logger = logging.getLogger("samebits")
         package_logger.handlers = [_LogToFront(self._line)]
@@ -69,7 +69,7 @@ class RankActor:
         self._placeholder = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
         self._placeholder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         self._placeholder.bind((host, 0))
-        return Whereabouts(
+        return WorkerLocation(
             node_id=context.get_node_id(),
             host=host,
             port=self._placeholder.getsockname()[1],
@@ -85,7 +85,7 @@ class RankActor:
         try:
             engine = _start(launch)
             self._line.send(wire.Ready(rank, engine.info))
-            if launch.seat.tp_rank == 0:
+            if launch.rank_info.tp_rank == 0:
                 self._lead(engine)
             engine.follow()
         except SamebitsError as error:
@@ -118,19 +118,19 @@ class RankActor:
             engine.reset_prefix_cache()
         if orders.stage is not None:
             try:
-                self._line.send(wire.Verdict(self._line.rank, engine.stage_weights(orders.stage)))
+                self._line.send(wire.WeightsReport(self._line.rank, engine.stage_weights(orders.stage)))
             except RequestError as error:
-                self._line.send(wire.Verdict(self._line.rank, None, str(error)))
+                self._line.send(wire.WeightsReport(self._line.rank, None, str(error)))
         if orders.commit:
             engine.commit_weights()
-            self._line.send(wire.Verdict(self._line.rank, engine.info.fingerprint))
+            self._line.send(wire.WeightsReport(self._line.rank, engine.info.fingerprint))
 
-    def _pulse(self, step_clock: int) -> NoReturn:
+    def _send_heartbeats(self, step_clock: int) -> NoReturn:
         used = 0.0
         while True:
-            time.sleep(wire.PULSE_SECONDS)
+            time.sleep(wire.HEARTBEAT_SECONDS)
             before, used = used, time.clock_gettime(step_clock)
-            self._line.send(wire.Pulse(self._line.rank, used - before > _COMPUTING))
+            self._line.send(wire.Heartbeat(self._line.rank, used - before > _COMPUTING))
 
     def _exit_with_the_front(self) -> NoReturn:
         self._line.wait_until_broken()
@@ -154,11 +154,11 @@ def _start(launch: Launch) -> "Engine":
     config = launch.config
     if not Path(config.model).is_dir():
         config = replace(config, model=launch.model_name)
-    return Engine(config, launch.seat, launch.updates)
+    return Engine(config, launch.rank_info, launch.updates)
 
 
 class _LogToFront(logging.Handler):
-    def __init__(self, line: RankEnd) -> None:
+    def __init__(self, line: RankSockets) -> None:
         super().__init__()
         self._line = line
 

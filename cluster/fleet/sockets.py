@@ -12,15 +12,15 @@ import zmq
 import zmq.asyncio
 from zmq.auth.asyncio import AsyncioAuthenticator
 
-from samebits.cluster.fleet import wire
-from samebits.kernels.errors import StartupError
+from samebits.cluster.routing import wire
+from samebits.errors import StartupError
 
 _WELCOME_SECONDS = 60
 _REPORTS_AT_ONCE = 64
 
 
 @dataclass(frozen=True)
-class Invitation:
+class WireCredentials:
     """Where a rank finds the front, and the keys. It travels through Ray."""
 
     orders: str
@@ -30,7 +30,7 @@ class Invitation:
     secret_key: bytes = field(repr=False)
 
 
-class FrontEnd:
+class FrontSockets:
     """It listens on `host` alone, and belongs to one event loop."""
 
     def __init__(self, host: str) -> None:
@@ -45,7 +45,7 @@ class FrontEnd:
         self._orders_now: zmq.Socket[bytes] = zmq.Socket.shadow(self._orders)
         self._reports_now: zmq.Socket[bytes] = zmq.Socket.shadow(self._reports)
         addresses = (each.getsockopt_string(zmq.LAST_ENDPOINT) for each in (self._orders, self._reports))
-        self.invitation = Invitation(next(addresses), next(addresses), front_key, *rank_keys)
+        self.credentials = WireCredentials(next(addresses), next(addresses), front_key, *rank_keys)
 
     async def welcome(self, ranks: int) -> None:
         """Orders for a rank would be dropped until it has called, so it waits for this reply."""
@@ -84,20 +84,20 @@ class _OnlyKey:
         return hmac.compare_digest(key, self._key)
 
 
-class RankEnd:
+class RankSockets:
     """Any thread may send, since any thread may log. Each other method is for one thread."""
 
-    def __init__(self, invitation: Invitation, rank: int) -> None:
+    def __init__(self, credentials: WireCredentials, rank: int) -> None:
         self.rank = rank
-        self._invitation = invitation
+        self._credentials = credentials
         self._breaks = zmq.Poller()
         self._sending = threading.Lock()
-        self._reports = self._connect(zmq.PUSH, invitation.reports)
-        self._orders = self._connect(zmq.DEALER, invitation.orders)
+        self._reports = self._connect(zmq.PUSH, credentials.reports)
+        self._orders = self._connect(zmq.DEALER, credentials.orders)
         self._orders.send(b"")
         if not self._orders.poll(_WELCOME_SECONDS * 1000):
             raise StartupError(
-                f"A worker cannot reach the front at {invitation.orders}. Let the cluster's nodes reach "
+                f"A worker cannot reach the front at {credentials.orders}. Let the cluster's nodes reach "
                 "each other on every TCP port."
             )
         self._orders.recv()
@@ -119,9 +119,9 @@ class RankEnd:
 
     def _connect(self, kind: int, address: str) -> "zmq.Socket[bytes]":
         socket: zmq.Socket[bytes] = zmq.Context.instance().socket(kind)
-        socket.curve_serverkey = self._invitation.front_key
-        socket.curve_publickey = self._invitation.public_key
-        socket.curve_secretkey = self._invitation.secret_key
+        socket.curve_serverkey = self._credentials.front_key
+        socket.curve_publickey = self._credentials.public_key
+        socket.curve_secretkey = self._credentials.secret_key
         socket.routing_id = b"%d" % self.rank
         socket.sndhwm, socket.linger, socket.reconnect_ivl, socket.ipv6 = 0, 0, -1, "[" in address
         self._breaks.register(socket.get_monitor_socket(zmq.EVENT_DISCONNECTED), zmq.POLLIN)

@@ -8,15 +8,15 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import Protocol
 
-from samebits.cluster.fleet import wire
-from samebits.cluster.fleet.actor import Whereabouts
-from samebits.cluster.fleet.group import Charter, Group
-from samebits.cluster.fleet.placement import Placement
-from samebits.cluster.fleet.replica import Replica, State
-from samebits.cluster.fleet.switch import switch
-from samebits.cluster.fleet_options import FleetOptions
-from samebits.cluster.ticket import Ticket
-from samebits.kernels.errors import StartupError
+from samebits.cluster.fleet.actor import WorkerLocation
+from samebits.cluster.fleet.weight_update import update_weights
+from samebits.cluster.fleet.worker_group import FleetContext, WorkerGroup
+from samebits.cluster.options.fleet import FleetOptions
+from samebits.cluster.requests.handle import RequestHandle
+from samebits.cluster.routing import wire
+from samebits.cluster.routing.replica import Replica, State
+from samebits.cluster.runtime.placement import Placement
+from samebits.errors import StartupError
 from samebits.workers.config import EngineConfig
 from samebits.workers.messages import Checkpoint, EngineInfo
 
@@ -32,24 +32,26 @@ class Dispatcher(Protocol):
     def dispatch(self) -> None:
         """A replica has become ready, or has taken steps."""
 
-    def take_over(self, orphans: list[Ticket]) -> None:
+    def take_over(self, orphans: list[RequestHandle]) -> None:
         """A group has ended, or has been given up."""
 
 
 class Supervisor:
     def __init__(self, config: EngineConfig, model_name: str, options: FleetOptions) -> None:
         placement = Placement(config, options.share_gpu)
-        self._charter = Charter(config=config, model_name=model_name, options=options, placement=placement)
+        self._context = FleetContext(
+            config=config, model_name=model_name, options=options, placement=placement
+        )
         together = config.enable_expert_parallel
         self.replicas = [Replica(rank, 0 if together else rank) for rank in range(config.data_parallel_size)]
-        self._groups: dict[int, Group] = {}
+        self._groups: dict[int, WorkerGroup] = {}
         self._keepers: list[asyncio.Task[None]] = []
-        self._switching = asyncio.Lock()  # no group is admitted during an update
+        self._updating = asyncio.Lock()  # no group is admitted during an update
 
     async def start(self) -> EngineInfo:
         """A failure here is final: what cannot load once is not tried again."""
         for replica in self.replicas:
-            await self._charter.placement.reserve(replica.rank, _FIRST_PLACEMENT_SECONDS)
+            await self._context.placement.reserve(replica.rank, _FIRST_PLACEMENT_SECONDS)
         numbers = sorted({replica.group for replica in self.replicas})
         starts = [asyncio.create_task(self._new_group(number).start([])) for number in numbers]
         try:
@@ -63,26 +65,26 @@ class Supervisor:
         return self._info
 
     def keep(self, dispatcher: Dispatcher) -> None:
-        self._charter.after_steps = dispatcher.dispatch
+        self._context.after_steps = dispatcher.dispatch
         self._keepers = [asyncio.create_task(self._keep(number, dispatcher)) for number in self._groups]
 
     @property
     def updates(self) -> tuple[Checkpoint, ...]:
         """What a restart would read."""
-        return self._charter.updates
+        return self._context.updates
 
-    async def switch(self, checkpoint: Checkpoint, obsolete: Collection[Checkpoint]) -> EngineInfo:
+    async def update_weights(self, checkpoint: Checkpoint, obsolete: Collection[Checkpoint]) -> EngineInfo:
         """No replica may owe an answer. A group that is down gets the new weights before it is admitted."""
-        async with self._switching:
-            fingerprint = await switch(self._serving(), checkpoint)
+        async with self._updating:
+            fingerprint = await update_weights(self._serving(), checkpoint)
             kept = [each for each in self.updates if checkpoint.partial and each not in obsolete]
-            self._charter.updates = (*kept, checkpoint)
+            self._context.updates = (*kept, checkpoint)
             self._info = replace(self._info, fingerprint=fingerprint)
             return self._info
 
     def reset_prefix_caches(self) -> None:
         for group in self._serving():
-            group.tell(wire.Orders(reset_cache=True))
+            group.gather_json(wire.Orders(reset_cache=True))
 
     def close(self) -> None:
         for keeper in self._keepers:
@@ -93,7 +95,7 @@ class Supervisor:
     async def _keep(self, number: int, dispatcher: Dispatcher) -> None:
         def close_replicas(state: State, cause: str) -> None:
             members = self._members(number)
-            dispatcher.take_over([ticket for replica in members for ticket in replica.close(state, cause)])
+            dispatcher.take_over([handle for replica in members for handle in replica.close(state, cause)])
 
         troubles = 0
         while True:
@@ -102,7 +104,7 @@ class Supervisor:
             close_replicas("restarting", cause := await group.cause())
             logger.error("%s Restarting %s.", cause, self._name(number))
             troubles = troubles + 1 if time.monotonic() - since < _HEALTHY_SECONDS else 1
-            if (failure := await self._restart(number, troubles, group.whereabouts)) is not None:
+            if (failure := await self._restart(number, troubles, group.locations)) is not None:
                 failure = f"Gave up on {self._name(number)} after {_ATTEMPTS} failed restarts. {failure}"
                 logger.error("%s", failure)
                 close_replicas("failed", failure)
@@ -110,7 +112,7 @@ class Supervisor:
             logger.info("Restarted %s.", self._name(number))
             dispatcher.dispatch()
 
-    async def _restart(self, number: int, troubles: int, predecessors: list[Whereabouts]) -> str | None:
+    async def _restart(self, number: int, troubles: int, predecessors: list[WorkerLocation]) -> str | None:
         """Returns the last failure, unless the group serves again."""
         failure, attempt = None, 0
         while attempt < _ATTEMPTS:
@@ -119,10 +121,10 @@ class Supervisor:
                 self._retire(number)
                 await asyncio.sleep(pause(troubles + attempt))
                 for replica in self._members(number):  # a lost node may take long to be replaced
-                    await self._charter.placement.reserve(replica.rank, math.inf)
+                    await self._context.placement.reserve(replica.rank, math.inf)
                 group = self._new_group(number)
                 infos = await group.start(predecessors)
-                async with self._switching:
+                async with self._updating:
                     self._admit(group, await self._catch_up(group, infos))
             except Exception as error:
                 failure = str(error)
@@ -133,19 +135,19 @@ class Supervisor:
         self._retire(number)
         return failure
 
-    async def _catch_up(self, group: Group, infos: list[EngineInfo]) -> list[EngineInfo]:
+    async def _catch_up(self, group: WorkerGroup, infos: list[EngineInfo]) -> list[EngineInfo]:
         """With the updates that came while it loaded. Two updates may name one folder."""
         for update in self.updates:
             if not any(update is loaded for loaded in group.updates):
-                fingerprint = await switch([group], update)
+                fingerprint = await update_weights([group], update)
                 infos = [replace(info, fingerprint=fingerprint) for info in infos]
         return infos
 
-    def _serving(self) -> list[Group]:
+    def _serving(self) -> list[WorkerGroup]:
         return [group for group in self._groups.values() if group.serving]
 
-    def _admit(self, group: Group, infos: list[EngineInfo]) -> None:
-        for info, where in zip(infos, group.whereabouts, strict=True):
+    def _admit(self, group: WorkerGroup, infos: list[EngineInfo]) -> None:
+        for info, where in zip(infos, group.locations, strict=True):
             if info.fingerprint != self._info.fingerprint:
                 raise StartupError(
                     f"A worker on {where.host} has the fingerprint {info.fingerprint}, and the cluster "
@@ -159,15 +161,15 @@ class Supervisor:
                 )
         group.admit()
 
-    def _new_group(self, number: int) -> Group:
-        self._groups[number] = Group(self._charter, self._members(number))
+    def _new_group(self, number: int) -> WorkerGroup:
+        self._groups[number] = WorkerGroup(self._context, self._members(number))
         return self._groups[number]
 
     def _retire(self, number: int) -> None:
         if (group := self._groups.pop(number, None)) is not None:
             group.close()
         for replica in self._members(number):
-            self._charter.placement.release(replica.rank)
+            self._context.placement.release(replica.rank)
 
     def _members(self, number: int) -> list[Replica]:
         return [replica for replica in self.replicas if replica.group == number]

@@ -1,8 +1,8 @@
 """Telling a group that hangs from one that is idle or slow."""
 
-from samebits.cluster.fleet.wire import PULSE_SECONDS
+from samebits.cluster.routing.wire import HEARTBEAT_SECONDS
 
-# Importing a large library from a slow disk can hold up a rank's pulse.
+# Importing a large library from a slow disk can hold up a rank's heartbeat.
 _SILENCE_WHILE_LOADING = 300
 # A CPU can need minutes for one step of a large model. This many timeouts end even a step that computes.
 _LONGEST_CPU_STEP = 60
@@ -28,9 +28,9 @@ class Watchdog:
             self._since_work = 0
 
     def tick(self) -> None:
-        self._silent = [seconds + PULSE_SECONDS for seconds in self._silent]
-        self._since_step += PULSE_SECONDS
-        self._since_work += PULSE_SECONDS
+        self._silent = [seconds + HEARTBEAT_SECONDS for seconds in self._silent]
+        self._since_step += HEARTBEAT_SECONDS
+        self._since_work += HEARTBEAT_SECONDS
 
     def silent_rank(self, *, loading: bool) -> int | None:
         limit = max(self._timeout, _SILENCE_WHILE_LOADING) if loading else self._timeout

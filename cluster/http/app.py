@@ -14,58 +14,56 @@ from samebits.cluster.http.bodies import ChatBody, CompletionBody, DetokenizeBod
 from samebits.cluster.http.body_limit import LimitBody
 from samebits.cluster.http.choices import Json
 from samebits.cluster.http.errors import ERROR_SCHEMA, handle_errors
-from samebits.cluster.http.generation import Door, Generation
-from samebits.cluster.http.service import Service
-from samebits.kernels.errors import RequestError
-
-__all__ = ["Service", "create_app"]
+from samebits.cluster.http.frontend import Frontend
+from samebits.cluster.http.generation import AdmissionLimit, Generation
+from samebits.errors import RequestError
 
 routes = APIRouter(responses={"4XX": ERROR_SCHEMA, "5XX": ERROR_SCHEMA})
 _MAY_STREAM: dict[int | str, Any] = {200: {"content": {"text/event-stream": {}}}}
 
 
-def create_app(service: Service) -> FastAPI:
+def create_app(frontend: Frontend) -> FastAPI:
     # The pages that show the schema would load their scripts from the internet.
     app = FastAPI(title="samebits", docs_url=None, redoc_url=None)
-    app.state.service = service
-    app.state.door = Door(service.front.max_open_answers)
+    app.state.frontend = frontend
+    app.state.admission = AdmissionLimit(frontend.front.max_open_answers)
     app.include_router(routes)
-    app.include_router(weights.routes, include_in_schema=service.control is not None)
+    app.include_router(weights.routes, include_in_schema=frontend.control is not None)
     handle_errors(app)
-    app.add_middleware(LimitBody, limit=service.front.max_body_bytes)
-    if api_key := service.front.api_key:
+    app.add_middleware(LimitBody, limit=frontend.front.max_body_bytes)
+    if api_key := frontend.front.api_key:
         app.add_middleware(RequireKey, key=api_key)
     return app
 
 
 @routes.post("/v1/completions", responses=_MAY_STREAM)
 async def completions(body: CompletionBody, request: Request) -> Response:
-    return Generation(_service(request), request.app.state.door, body, len(await request.body()))
+    return Generation(_frontend(request), request.app.state.admission, body, len(await request.body()))
 
 
 @routes.post("/v1/chat/completions", responses=_MAY_STREAM)
 async def chat_completions(body: ChatBody, request: Request) -> Response:
-    return Generation(_service(request), request.app.state.door, body, len(await request.body()))
+    return Generation(_frontend(request), request.app.state.admission, body, len(await request.body()))
 
 
 @routes.get("/v1/models")
 async def models(request: Request) -> Json:
-    service = _service(request)
+    frontend = _frontend(request)
     card = {
-        "id": service.served_name,
+        "id": frontend.served_name,
         "object": "model",
-        "created": service.created,
+        "created": frontend.created,
         "owned_by": "samebits",
-        "root": service.model,
-        "max_model_len": service.router.info.max_model_len,
+        "root": frontend.model,
+        "max_model_len": frontend.router.info.max_model_len,
     }
     return {"object": "list", "data": [card]}
 
 
 @routes.post("/tokenize")
 async def tokenize(body: TokenizeBody, request: Request) -> Response:
-    service = _service(request)
-    intake = service.intake
+    frontend = _frontend(request)
+    intake = frontend.intake
 
     def work() -> Json:
         if body.prompt is not None and body.messages is None:
@@ -77,7 +75,7 @@ async def tokenize(body: TokenizeBody, request: Request) -> Response:
         entry = intake.need_tokenizer("prompt").vocabulary_entry
         return {
             "count": len(tokens),
-            "max_model_len": service.router.info.max_model_len,
+            "max_model_len": frontend.router.info.max_model_len,
             "tokens": tokens,
             "token_strs": list(map(entry, tokens)) if body.return_token_strs else None,
         }
@@ -87,20 +85,20 @@ async def tokenize(body: TokenizeBody, request: Request) -> Response:
 
 @routes.post("/detokenize")
 async def detokenize(body: DetokenizeBody, request: Request) -> Response:
-    service = _service(request)
+    frontend = _frontend(request)
 
     def work() -> Json:
-        size = service.router.info.vocab_size
+        size = frontend.router.info.vocab_size
         if not all(0 <= token_id < size for token_id in body.tokens):
             raise RequestError(f"This model's token ids are whole numbers from 0 to {size - 1}.", "tokens")
-        return {"prompt": service.intake.need_tokenizer("tokens").decode(body.tokens)}
+        return {"prompt": frontend.intake.need_tokenizer("tokens").decode(body.tokens)}
 
     return await _aside(request, body, work)
 
 
 @routes.get("/tokenizer_info")
 async def tokenizer_info(request: Request) -> Response:
-    intake = _service(request).intake
+    intake = _frontend(request).intake
     tokenizer = intake.need_tokenizer(None)
     info = {"tokenizer_class": "PreTrainedTokenizerFast"} | tokenizer.config | tokenizer.named_tokens
     info["chat_template"] = intake.template and intake.template.source
@@ -109,28 +107,28 @@ async def tokenizer_info(request: Request) -> Response:
 
 @routes.get("/health", response_class=Response)
 async def health(request: Request) -> Response:
-    _service(request).router.check_health()
+    _frontend(request).router.check_health()
     return Response()
 
 
 @routes.get("/cluster")
 async def cluster(request: Request) -> Json:
-    return _service(request).router.describe()
+    return _frontend(request).router.describe()
 
 
 @routes.get("/metrics", response_class=Response)
 async def metrics(request: Request) -> Response:
-    return Response(_service(request).metrics.exposition(), media_type=CONTENT_TYPE_LATEST)
+    return Response(_frontend(request).metrics.exposition(), media_type=CONTENT_TYPE_LATEST)
 
 
-def _service(request: Request) -> Service:
-    service: Service = request.app.state.service
-    return service
+def _frontend(request: Request) -> Frontend:
+    frontend: Frontend = request.app.state.frontend
+    return frontend
 
 
 async def _aside(request: Request, body: ForModel, work: Callable[[], Json]) -> Response:
-    service = _service(request)
-    service.check(body)
-    with request.app.state.door.admit(1):
-        encoded = await service.aside(lambda: encode(work()), len(await request.body()))
+    frontend = _frontend(request)
+    frontend.check(body)
+    with request.app.state.admission.admit(1):
+        encoded = await frontend.aside(lambda: encode(work()), len(await request.body()))
     return Response(encoded, media_type="application/json")

@@ -5,11 +5,12 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from samebits.cluster.text.intake import Intake
-from samebits.cluster.text.limits import MAX_ANSWERS, MAX_CHOICES, MAX_PROMPTS, at_most
-from samebits.cluster.text.params import SamplingParams, StructuredOutputsParams
+from samebits.cluster.requests.intake import Intake
+from samebits.cluster.requests.limits import MAX_ANSWERS, MAX_CHOICES, MAX_PROMPTS
+from samebits.cluster.requests.params import SamplingParams, StructuredOutputsParams
+from samebits.cluster.text.limits import at_most
 from samebits.cluster.text.tokenizer import Prompt
-from samebits.kernels.errors import RequestError
+from samebits.errors import RequestError
 
 # Labels and hints, which cannot change an answer.
 _IGNORED = {

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from samebits.cluster.assistant.readers import CallPiece, CallReader, ReasoningReader
 from samebits.cluster.http.bodies import Body, ChatBody, CompletionBody
-from samebits.cluster.text.answer import Answer, Piece
+from samebits.cluster.requests.answer import Answer, Piece
 from samebits.cluster.text.detokenizer import Detokenizer
 from samebits.cluster.text.tokenizer import Prompt, Tokenizer, numbered
 from samebits.workers.messages import TokenLogprobs

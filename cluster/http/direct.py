@@ -9,22 +9,22 @@ from pydantic import ValidationError
 from samebits.cluster.http.bodies import ChatBody, CompletionBody
 from samebits.cluster.http.choices import Json
 from samebits.cluster.http.errors import explain, malformed
-from samebits.cluster.http.service import Service
-from samebits.kernels.errors import RequestError, SamebitsError
+from samebits.cluster.http.frontend import Frontend
+from samebits.errors import RequestError, SamebitsError
 
 URLS = ("/v1/completions", "/v1/chat/completions")
 
 
-async def answer_body(service: Service, url: str, body: Mapping[str, Any]) -> tuple[int, Json]:
+async def answer_body(frontend: Frontend, url: str, body: Mapping[str, Any]) -> tuple[int, Json]:
     """The status and the body that a POST to `url` would get. The caller bounds how many wait at once."""
     try:
-        return 200, json.loads(await _answer(service, url, body))
+        return 200, json.loads(await _answer(frontend, url, body))
     except SamebitsError as error:
         response = explain(error)
         return response.status_code, json.loads(bytes(response.body))
 
 
-async def _answer(service: Service, url: str, given: Mapping[str, Any]) -> bytes:
+async def _answer(frontend: Frontend, url: str, given: Mapping[str, Any]) -> bytes:
     if url not in URLS:
         raise RequestError(f"`url` must be {' or '.join(URLS)}, not {url!r}.", "url")
     try:
@@ -33,7 +33,7 @@ async def _answer(service: Service, url: str, given: Mapping[str, Any]) -> bytes
         raise malformed(error.errors()) from None
     if body.stream:
         raise RequestError("A batch cannot stream. Leave `stream` out.", "stream")
-    service.check(body)
+    frontend.check(body)
     body.answer_count()
-    async with service.reply(body) as reply:
+    async with frontend.reply(body) as reply:
         return await reply.whole()

@@ -9,8 +9,8 @@ from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
-from samebits.cluster.ticket import AnswerError, UnavailableError
-from samebits.kernels.errors import RequestError, SamebitsError
+from samebits.cluster.requests.handle import AnswerError, UnavailableError
+from samebits.errors import RequestError, SamebitsError
 
 
 class UnknownModelError(RequestError):

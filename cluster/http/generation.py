@@ -9,14 +9,14 @@ from starlette.types import Receive, Scope, Send
 
 from samebits.cluster.http.bodies import ChatBody, CompletionBody, StreamOptions
 from samebits.cluster.http.errors import BusyError
-from samebits.cluster.http.service import Service
-from samebits.cluster.ticket import Ticket
+from samebits.cluster.http.frontend import Frontend
+from samebits.cluster.requests.handle import RequestHandle
 
 READER_PATIENCE = 60.0  # seconds, once its answers are whole
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 
 
-class Door:
+class AdmissionLimit:
     """Counts the answers that are being prepared, waiting, running or still being sent."""
 
     def __init__(self, limit: int) -> None:
@@ -42,16 +42,16 @@ class Generation(Response):
     """A response that does the work as it is sent, so that one cancellation undoes any stage of it."""
 
     def __init__(
-        self, service: Service, door: Door, body: CompletionBody | ChatBody, body_bytes: int
+        self, frontend: Frontend, admission: AdmissionLimit, body: CompletionBody | ChatBody, body_bytes: int
     ) -> None:
         super().__init__()
-        self._service, self._door, self._body, self._body_bytes = service, door, body, body_bytes
-        self._ticket: Ticket | None = None
+        self._frontend, self._admission, self._body, self._body_bytes = frontend, admission, body, body_bytes
+        self._handle: RequestHandle | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._service.check(self._body)
+        self._frontend.check(self._body)
         with ExitStack() as place:
-            place.enter_context(self._door.admit(self._body.answer_count()))
+            place.enter_context(self._admission.admit(self._body.answer_count()))
 
             async def answer_and_leave() -> None:
                 await self._answer(scope, receive, send)
@@ -74,22 +74,22 @@ class Generation(Response):
             done, _ = await asyncio.wait(tasks, timeout=READER_PATIENCE, return_when=asyncio.FIRST_COMPLETED)
             if done or overdue:
                 return
-            overdue = self._ticket is not None and self._ticket.over
+            overdue = self._handle is not None and self._handle.over
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         def write(events: bytes) -> Awaitable[None]:
             return send({"type": "http.response.body", "body": events, "more_body": True})
 
-        async with self._service.reply(self._body, self._body_bytes) as reply:
-            rank = str(reply.ticket.rank)
+        async with self._frontend.reply(self._body, self._body_bytes) as reply:
+            rank = str(reply.handle.rank)
             if self._body.stream:
-                self._ticket = reply.ticket
+                self._handle = reply.handle
                 headers = [*_STREAM_HEADERS, (b"x-samebits-rank", rank.encode())]
                 await send({"type": "http.response.start", "status": 200, "headers": headers})
                 end = await reply.stream(write, self._body.stream_options or StreamOptions())
             else:
                 end = await reply.whole()
-        # The ticket is closed by now, so a client that has its answer finds it in the metrics.
+        # The handle is closed by now, so a client that has its answer finds it in the metrics.
         if self._body.stream:
             await send({"type": "http.response.body", "body": end})
         else:

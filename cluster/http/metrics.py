@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from samebits.cluster.router import Router
-from samebits.cluster.text.answer import Answer
+from samebits.cluster.requests.answer import Answer
+from samebits.cluster.routing.router import Router
 from samebits.workers.messages import EngineStats
 
 logger = logging.getLogger(__name__)

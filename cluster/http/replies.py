@@ -1,4 +1,4 @@
-"""A ticket's answers, as one JSON body or as a stream of events."""
+"""A handle's answers, as one JSON body or as a stream of events."""
 
 import asyncio
 import time
@@ -10,16 +10,16 @@ from msgspec.json import encode
 from samebits.cluster.http.bodies import StreamOptions
 from samebits.cluster.http.choices import Choices, Json
 from samebits.cluster.http.errors import explain
-from samebits.cluster.text.answer import Answer, Piece
-from samebits.cluster.ticket import Ticket
-from samebits.kernels.errors import SamebitsError
+from samebits.cluster.requests.answer import Answer, Piece
+from samebits.cluster.requests.handle import RequestHandle
+from samebits.errors import SamebitsError
 
 _QUICK_LOGPROBS = 500  # positions; more are written in a thread
 
 
 class Reply:
-    def __init__(self, ticket: Ticket, choices: Choices, model: str, fingerprint: str | None) -> None:
-        self.ticket = ticket
+    def __init__(self, handle: RequestHandle, choices: Choices, model: str, fingerprint: str | None) -> None:
+        self.handle = handle
         self._choices = choices
         self._envelope: Json = {
             "id": f"{choices.id_prefix}-{uuid.uuid4().hex}",
@@ -30,8 +30,8 @@ class Reply:
         }
 
     async def whole(self) -> bytes:
-        await self.ticket.finished()
-        scored = sum(len(each.logprobs) + len(each.prompt_logprobs) for each in self.ticket.answers)
+        await self.handle.finished()
+        scored = sum(len(each.logprobs) + len(each.prompt_logprobs) for each in self.handle.answers)
         return self._whole() if scored <= _QUICK_LOGPROBS else await asyncio.to_thread(self._whole)
 
     async def stream(self, write: Callable[[bytes], Awaitable[None]], options: StreamOptions) -> bytes:
@@ -39,7 +39,7 @@ class Reply:
 
         Returns the closing events, which can go out with the end of the response.
         """
-        answers, choice_of = self.ticket.answers, self._choices.choice
+        answers, choice_of = self.handle.answers, self._choices.choice
         sampling = answers[0].request.sampling
         scored = sampling.logprobs is not None or sampling.prompt_logprobs is not None
         running_usage = options.include_usage and options.continuous_usage_stats
@@ -57,7 +57,7 @@ class Reply:
             return b"".join(written)
 
         try:
-            async for changed in self.ticket.changes():
+            async for changed in self.handle.changes():
                 pieces = [(index, answers[index].take()) for index in changed]
                 end = b'],"usage":%b}\n\n' % encode(self._usage()) if running_usage else b"]}\n\n"
                 if scored and sum(_positions(answers[i], piece) for i, piece in pieces) > _QUICK_LOGPROBS:
@@ -70,14 +70,14 @@ class Reply:
         return (_event(usage) if options.include_usage else b"") + _event(b"[DONE]")
 
     def _whole(self) -> bytes:
-        answers = self.ticket.answers
+        answers = self.handle.answers
         choices = [self._choices.choice(index, each, each.take()) for index, each in enumerate(answers)]
         header = self._choices.header(answers)
         return encode(self._envelope | header | {"choices": choices, "usage": self._usage()})
 
     def _usage(self) -> Json:
         prompt_tokens = completion_tokens = cached_tokens = 0
-        for answer in self.ticket.answers:
+        for answer in self.handle.answers:
             completion_tokens += len(answer.token_ids)
             if answer.request.sampling.choice == 0:  # a prompt counts once
                 prompt_tokens += len(answer.prompt.token_ids)

@@ -5,10 +5,10 @@ from typing import Annotated, Literal
 from fastapi import APIRouter, Depends, HTTPException, Request
 from pydantic import BaseModel, ConfigDict
 
-from samebits.cluster.control import Control
+from samebits.cluster.fleet.control import Control
 from samebits.cluster.http.choices import Json
 from samebits.cluster.http.errors import ERROR_SCHEMA
-from samebits.kernels.errors import RequestError
+from samebits.errors import RequestError
 from samebits.workers.checkpoints.locate import checkpoint_at
 
 routes = APIRouter(responses={"4XX": ERROR_SCHEMA, "5XX": ERROR_SCHEMA})
@@ -29,7 +29,7 @@ class UpdateBody(BaseModel):
 
 
 async def _control(request: Request) -> Control:
-    control: Control | None = request.app.state.service.control
+    control: Control | None = request.app.state.frontend.control
     if control is None:
         raise HTTPException(404, "This route needs a server that was started with --enable-weight-updates.")
     return control

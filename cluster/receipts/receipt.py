@@ -1,4 +1,4 @@
-"""What a receipt says. docs/receipts.md defines it, and `spelling` writes and reads its JSON."""
+"""What a receipt says. docs/reference/receipt-format.md defines it."""
 
 import hashlib
 import struct
@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from itertools import chain
 
+from samebits.errors import RequestError
 from samebits.kernels import arithmetic
-from samebits.kernels.errors import RequestError
 from samebits.workers.messages import EngineInfo, LogprobsMode, Sampling, TokenLogprobs
 
 

@@ -1,1 +1,1 @@
-"""From prompts to requests and from updates to answers. HTTP and `LLM` share it, so it needs no server."""
+"""Text to token ids and back: the tokenizer, chat templates and stop strings."""

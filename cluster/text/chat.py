@@ -16,9 +16,9 @@ from jinja2.nodes import Node
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from samebits.cluster.front_options import FrontOptions
+from samebits.cluster.options.front import FrontOptions
 from samebits.cluster.text.tokenizer import Tokenizer
-from samebits.kernels.errors import RequestError, StartupError
+from samebits.errors import RequestError, StartupError
 
 logger = logging.getLogger(__name__)
 

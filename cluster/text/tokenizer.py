@@ -11,7 +11,7 @@ import tokenizers
 
 from samebits.cluster.assistant.turn import Turn
 from samebits.cluster.text.limits import MAX_CHARACTERS_PER_TOKEN, MAX_TEXT_CHARACTERS, at_most
-from samebits.kernels.errors import RequestError, StartupError
+from samebits.errors import RequestError, StartupError
 from samebits.workers.checkpoints.files import read_json
 
 # A byte-level vocabulary writes printable bytes as themselves, and numbers the others from U+0100 on.
@@ -37,7 +37,7 @@ class Tokenizer:
         self._inner = _load(folder / "tokenizer.json")
         self._inner.no_truncation()
         self._inner.no_padding()
-        self._spell = _spelling(self._inner.decoder)
+        self._spell = _expert_names(self._inner.decoder)
         added = self._inner.get_added_tokens_decoder()
         self._bytes = {token_id: token.content.encode() for token_id, token in added.items()}
         self._names: dict[int, str] = {}
@@ -132,7 +132,7 @@ def _named_tokens(config: dict[str, Any]) -> dict[str, str]:
     return {name: token for name, token in tokens.items() if isinstance(token, str)}
 
 
-def _spelling(decoder: Any) -> Callable[[str], bytes]:
+def _expert_names(decoder: Any) -> Callable[[str], bytes]:
     description = json.loads(decoder.__getstate__()) if decoder is not None else {"type": "none"}
     kinds = {part["type"] for part in description.get("decoders", [description])}
     if "ByteLevel" in kinds:

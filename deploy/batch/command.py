@@ -8,12 +8,12 @@ import signal
 from contextlib import suppress
 from pathlib import Path
 
-from samebits.cluster.front_options import FrontOptions
+from samebits.cluster.options.combined import Options
+from samebits.cluster.options.front import FrontOptions
 from samebits.cluster.receipts.receipt import why_no_receipts
 from samebits.deploy.batch.job import Job, open_job
-from samebits.deploy.json_lines import Json
-from samebits.deploy.options import Options
-from samebits.kernels.errors import SamebitsError
+from samebits.deploy.batch.json_lines import Json
+from samebits.errors import SamebitsError
 from samebits.workers.config import EngineConfig
 
 logger = logging.getLogger(__name__)
@@ -68,23 +68,23 @@ def settings_of(options: Options) -> Json:
 def _answer(job: Job, options: Options, added: Json) -> None:
     import uvloop  # Ray and the front take seconds to import, which a refused file need not wait for
 
-    from samebits.cluster.connection import connected_ray
     from samebits.cluster.http.direct import answer_body
-    from samebits.deploy.service import open_service, prepare
+    from samebits.cluster.launch import open_frontend, prepare
+    from samebits.cluster.runtime.connection import connected_ray
 
     async def run() -> None:
         task = asyncio.current_task()
         assert task is not None
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, lambda: task.cancelling() or task.cancel())
-        async with open_service(prepared) as service:
-            if added and (why := why_no_receipts(service.router.info)):
+        async with open_frontend(prepared) as frontend:
+            if added and (why := why_no_receipts(frontend.router.info)):
                 raise SamebitsError(f"{why} Leave out that flag, or --return-receipts.")
             # Twice what the replicas run at once, so that no step waits for a line to be tokenized.
             at_once = 2 * options.engine.max_num_seqs * options.engine.data_parallel_size
             await job.run(
-                lambda url, body: answer_body(service, url, body | added),
-                service.router.info.fingerprint,
+                lambda url, body: answer_body(frontend, url, body | added),
+                frontend.router.info.fingerprint,
                 at_once,
             )
 

@@ -13,12 +13,12 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from samebits.deploy.batch.ledger import Ledger
+from samebits.deploy.batch.json_lines import Json
 from samebits.deploy.batch.output import ELSEWHERE, Output, open_output
+from samebits.deploy.batch.progress import Progress
 from samebits.deploy.batch.records import Origin, answer_line, error_line
-from samebits.deploy.batch.requests import BadLine, Request, read_requests
-from samebits.deploy.json_lines import Json
-from samebits.kernels.errors import SamebitsError
+from samebits.deploy.batch.requests import BadLine, BatchRequest, read_requests
+from samebits.errors import SamebitsError
 
 logger = logging.getLogger(__name__)
 
@@ -28,9 +28,9 @@ _ERRORS_LOGGED = 20
 
 
 class Job:
-    def __init__(self, source: Path, output: Output, ledger: Ledger, settings: Json) -> None:
+    def __init__(self, source: Path, output: Output, progress: Progress, settings: Json) -> None:
         """Reads both files, and refuses an output that belongs to another batch."""
-        self._source, self._output, self._ledger, self._settings = source, output, ledger, settings
+        self._source, self._output, self._progress, self._settings = source, output, progress, settings
         self.lines = self.answered = self.failed = 0
         self._earlier_fingerprints: set[str | None] = set()
         first_faults = self._take_input()
@@ -46,8 +46,8 @@ class Job:
         first_faults = []
         for entry in read_requests(self._source):
             self.lines += 1
-            if bad := entry if isinstance(entry, BadLine) else self._ledger.add(entry):
-                self._ledger.settle(bad.line, error_line(bad))
+            if bad := entry if isinstance(entry, BadLine) else self._progress.add(entry):
+                self._progress.settle(bad.line, error_line(bad))
                 self.failed += 1
                 if self.failed <= _ERRORS_LOGGED:
                     first_faults.append(bad)
@@ -56,7 +56,7 @@ class Job:
     def _take_earlier_answers(self) -> None:
         for stored, span in self._output.stored():
             holds = f"{self._output.path} holds an answer to {stored.custom_id!r}"
-            if (found := self._ledger.find(stored.custom_id)) is None:
+            if (found := self._progress.find(stored.custom_id)) is None:
                 raise SamebitsError(f"{holds}, and no valid line of {self._source} has that id. {ELSEWHERE}")
             line, digest = found
             if digest != stored.digest:
@@ -67,7 +67,7 @@ class Job:
                 then, now = json.dumps(stored.origin.settings), json.dumps(self._settings)
                 raise SamebitsError(f"{holds} with the settings {then}, and this run has {now}. {ELSEWHERE}")
             self._earlier_fingerprints.add(stored.origin.fingerprint)
-            self.answered += self._ledger.settle(line, span)
+            self.answered += self._progress.settle(line, span)
 
     async def run(self, respond: Respond, fingerprint: str | None, at_once: int) -> None:
         """Answers what is missing. Each answer is in the file as soon as it is whole."""
@@ -77,7 +77,7 @@ class Job:
                 f"{fingerprint}: its weights or its arithmetic are not the same. {ELSEWHERE}"
             )
         self._output.mend()
-        origin, requests = Origin(fingerprint, self._settings), self._ledger.unsettled()
+        origin, requests = Origin(fingerprint, self._settings), self._progress.unsettled()
         interval = 0.1 if sys.stderr.isatty() else 10
 
         async def work() -> None:
@@ -95,7 +95,7 @@ class Job:
             except* (SamebitsError, sqlite3.Error) as errors:
                 raise errors.exceptions[0] from None
 
-    async def _answer(self, request: Request, respond: Respond, origin: Origin) -> None:
+    async def _answer(self, request: BatchRequest, respond: Respond, origin: Origin) -> None:
         if (seed := request.body.get("seed")) is None:
             seed = _seed_of(request)
         try:
@@ -104,14 +104,14 @@ class Job:
             logger.exception("Line %d met an error of samebits' own.", request.line)
             status, body = 500, {"error": {"message": repr(fault), "type": "server_error", "code": None}}
         if status == 200:
-            self._ledger.settle(request.line, self._output.append(answer_line(request, origin, seed, body)))
+            self._progress.settle(request.line, self._output.append(answer_line(request, origin, seed, body)))
             self.answered += 1
             return
         error = body["error"]
         if status == 503:  # no fault of this line's
             raise SamebitsError(f"{error['message']} Run the same command again to finish the batch.")
         bad = BadLine(request.line, request.custom_id, error["code"] or error["type"], error["message"])
-        self._ledger.settle(bad.line, error_line(bad, (status, body)))
+        self._progress.settle(bad.line, error_line(bad, (status, body)))
         self.failed += 1
         if self.failed <= _ERRORS_LOGGED:
             with tqdm.external_write_mode(sys.stderr):
@@ -124,7 +124,7 @@ class Job:
             outcome
             if isinstance(outcome, bytes)
             else self._output.read(outcome).removeprefix(b"\xef\xbb\xbf").strip() + b"\n"
-            for outcome in self._ledger.outcomes()
+            for outcome in self._progress.outcomes()
         )
 
     def _log(self, bad: BadLine) -> None:
@@ -137,15 +137,15 @@ def open_job(source: Path, target: Path, settings: Json) -> Iterator[Job]:
         if os.path.realpath(source) == os.path.realpath(target) or source.samefile(target):
             raise SamebitsError(f"The input and the output are the same file, {source}. Name another output.")
     try:
-        with open_output(target) as output, closing(Ledger()) as ledger:
-            yield Job(source, output, ledger, settings)
+        with open_output(target) as output, closing(Progress()) as progress:
+            yield Job(source, output, progress, settings)
     except sqlite3.Error as error:
         raise SamebitsError(
             f"The batch's scratch file failed: {error}. Point TMPDIR at a disk with room."
         ) from None
 
 
-def _seed_of(request: Request) -> int:
+def _seed_of(request: BatchRequest) -> int:
     """So that a resumed run draws what an undisturbed one would, and equal requests still draw apart."""
     digest = hashlib.sha256(json.dumps([request.custom_id, request.digest]).encode()).digest()
     return int.from_bytes(digest[:8]) >> 11  # 53 bits, which every JSON reader keeps

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from samebits.deploy.batch.records import Stored, is_torn, read_line
-from samebits.kernels.errors import SamebitsError
+from samebits.errors import SamebitsError
 
 ELSEWHERE = "Name another output file, or remove this one to start again."
 

@@ -1,11 +1,11 @@
-"""The lines of a batch's output. Later releases must open these: docs/batch.md defines the format."""
+"""The lines of a batch's output, which later releases must open. See docs/reference/batch-format.md."""
 
 import hashlib
 import json
 from typing import NamedTuple
 
-from samebits.deploy.batch.requests import BadLine, Request
-from samebits.deploy.json_lines import Json
+from samebits.deploy.batch.json_lines import Json
+from samebits.deploy.batch.requests import BadLine, BatchRequest
 
 FORMAT = 1
 _OPENING = b'{"samebits":{"format":'
@@ -26,7 +26,7 @@ class Stored(NamedTuple):
     origin: Origin
 
 
-def answer_line(request: Request, origin: Origin, seed: int, body: Json) -> bytes:
+def answer_line(request: BatchRequest, origin: Origin, seed: int, body: Json) -> bytes:
     stamp = {"request": request.digest, "seed": seed} | origin._asdict()
     return _line(stamp, request.custom_id, [request.custom_id, request.digest], (200, body), None)
 

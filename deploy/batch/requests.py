@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from samebits.deploy.json_lines import Json, Unreadable, read_objects
+from samebits.deploy.batch.json_lines import Json, Unreadable, read_objects
 
 
-class Request(NamedTuple):
+class BatchRequest(NamedTuple):
     line: int
     custom_id: str
     url: str
@@ -40,13 +40,13 @@ def _canonical(fields: Json) -> Json:
     }
 
 
-def read_requests(path: Path) -> Iterator[Request | BadLine]:
+def read_requests(path: Path) -> Iterator[BatchRequest | BadLine]:
     """One for each line that is not blank. A fault of the whole file may be raised after the last."""
     for number, entry in read_objects(path, "A batch", "request"):
         yield BadLine(number, None, *entry) if isinstance(entry, Unreadable) else _request(number, entry)
 
 
-def _request(number: int, entry: Json) -> Request | BadLine:
+def _request(number: int, entry: Json) -> BatchRequest | BadLine:
     if not (isinstance(custom_id := entry.get("custom_id"), str) and custom_id):
         return BadLine(number, None, "invalid_request", '`custom_id` must be a string, such as "request-1".')
     if (method := entry.get("method")) not in (None, "POST", "post"):
@@ -57,4 +57,4 @@ def _request(number: int, entry: Json) -> Request | BadLine:
         )
     if not isinstance(body := entry.get("body"), dict):
         return BadLine(number, custom_id, "invalid_request", "`body` must be a JSON object.")
-    return Request(number, custom_id, url, body)
+    return BatchRequest(number, custom_id, url, body)

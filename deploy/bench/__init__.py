@@ -1,0 +1,1 @@
+"""`samebits bench`, and the other benchmarks."""

@@ -18,8 +18,8 @@ import torch
 from samebits.deploy.bench.command import count
 from samebits.deploy.bench.machine import device_name
 from samebits.deploy.bench.workloads import Workload, seconds
-from samebits.deploy.llm import LLM
-from samebits.kernels.errors import SamebitsError, StartupError
+from samebits.deploy.offline.llm import LLM
+from samebits.errors import SamebitsError, StartupError
 from samebits.workers.checkpoints.locate import locate
 
 _PROMPT_TOKENS = 16

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from samebits.deploy.bench.workloads import USUAL, WORKLOADS, throughputs
-from samebits.kernels.errors import StartupError
+from samebits.errors import StartupError
 from samebits.workers.config import EngineConfig
 
 logger = logging.getLogger(__name__)
@@ -61,7 +61,7 @@ def configure(config: EngineConfig, names: list[str]) -> EngineConfig:
 
 def run(config: EngineConfig, args: argparse.Namespace) -> int:
     from samebits.deploy.bench import machine  # these load torch, which `samebits --help` does without
-    from samebits.deploy.llm import LLM
+    from samebits.deploy.offline.llm import LLM
 
     names = list(dict.fromkeys(name for word in args.workloads or [USUAL] for name in word))
     if args.json and (args.json.is_dir() or not args.json.parent.is_dir()):

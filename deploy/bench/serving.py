@@ -17,9 +17,9 @@ from typing import Any, NamedTuple
 
 from samebits.deploy.bench.command import count
 from samebits.deploy.bench.workloads import WORKLOADS, Workload
-from samebits.deploy.endpoint import Endpoint, EndpointError, Json, events
-from samebits.deploy.endpoint_flags import add_endpoint_arguments
-from samebits.kernels.errors import SamebitsError
+from samebits.deploy.smoke.endpoint import Endpoint, EndpointError, Json, events
+from samebits.deploy.smoke.endpoint_flags import add_endpoint_arguments
+from samebits.errors import SamebitsError
 
 _CHAT = WORKLOADS["chat"]
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from samebits.cluster.text.tokenizer import Tokenizer
 from samebits.deploy.bench.command import count
 from samebits.deploy.bench.machine import device_name
-from samebits.kernels.errors import SamebitsError, StartupError
+from samebits.errors import SamebitsError, StartupError
 from samebits.workers.checkpoints.locate import locate
 from samebits.workers.config import EngineConfig
 from samebits.workers.engine import Engine
@@ -109,12 +109,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog=f"python -m {__spec__.name}", description=__doc__)
     add = parser.add_argument
     add("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="default: %(default)s")
-    add("--text", type=Path, nargs="+", metavar="FILE", help="default: docs/*.md")
+    add("--text", type=Path, nargs="+", metavar="FILE", help="default: docs/**/*.md")
     add("--requests", type=count, default=16, metavar="N", help="paragraphs to correct (default: 16)")
     add("--runs", type=count, default=3, metavar="N", help="report the median of this many (default: 3)")
     args = parser.parse_args(argv)
     try:
-        return _measure(args.model, args.text or sorted(Path("docs").glob("*.md")), args.requests, args.runs)
+        return _measure(args.model, args.text or sorted(Path("docs").rglob("*.md")), args.requests, args.runs)
     except SamebitsError as error:
         print(f"error: {error}", file=sys.stderr)
         return 1

@@ -16,7 +16,7 @@ from triton.runtime.errors import OutOfResources
 
 from samebits.deploy.bench.command import PRESETS
 from samebits.kernels.attention.base import Capacity, StepLayout
-from samebits.kernels.attention.selector import select
+from samebits.kernels.backends.selector import select
 from samebits.kernels.cuda.candidates import candidates
 from samebits.kernels.cuda.kernels import CudaKernels
 from samebits.kernels.cuda.tiles import TOKEN_BUCKETS, Product, Tile, product_tile, read_table, write_table
@@ -36,7 +36,7 @@ _WORTH_COMPILING = 0.998
 Run = Callable[[Tile], Tensor]
 
 
-class Trials(CudaKernels):
+class TunedKernels(CudaKernels):
     """Uses the `tiles` that it is given, and keeps the products that it has `seen`."""
 
     def __init__(self, device: torch.device) -> None:
@@ -57,12 +57,12 @@ class Trials(CudaKernels):
         return seen
 
 
-class Stage:
+class FirstLayers:
     """The first layers of a preset."""
 
     def __init__(self, preset: str, device: torch.device, length: int = _CONTEXT) -> None:
         spec = replace(read_spec(PRESETS[preset]), layers=_LAYERS)
-        self.kernels = Trials(device)
+        self.kernels = TunedKernels(device)
         self.model = load_model(spec, PRESETS[preset], self.kernels, dummy=True)
         shape = attention_shape(spec)
         selection = select(shape, "cuda", True, None, None)
@@ -135,16 +135,16 @@ def fastest(
     return min(times, key=cost)
 
 
-def tune(stage: Stage, done: set[Product]) -> dict[Product, list[Tile]]:
+def tune(layers: FirstLayers, done: set[Product]) -> dict[Product, list[Tile]]:
     table: dict[Product, list[Tile]] = {}
-    kernels, stopwatch = stage.kernels, Stopwatch()
+    kernels, stopwatch = layers.kernels, Stopwatch()
     for bucket in TOKEN_BUCKETS:
         tokens = 1 if bucket == TOKEN_BUCKETS[0] else bucket
         count = 1 if tokens <= _MOST_DECODED else _CONTEXT
-        step = stage.begin(tokens // count, count, _CONTEXT)
+        step = layers.begin(tokens // count, count, _CONTEXT)
         kernels.tiles.clear()
         in_step = kernels.watch(step)
-        logits = kernels.watch(partial(stage.model.logits, step()[:_MOST_DECODED]))
+        logits = kernels.watch(partial(layers.model.logits, step()[:_MOST_DECODED]))
         for product, runs in (in_step | logits).items():
             if product in done:
                 continue
@@ -162,7 +162,7 @@ def tune(stage: Stage, done: set[Product]) -> dict[Product, list[Tile]]:
 
 def _time(
     stopwatch: Stopwatch,
-    kernels: Trials,
+    kernels: TunedKernels,
     product: Product,
     step: Callable[[], Tensor] | None,
     runs: list[Run],
@@ -183,7 +183,7 @@ def main() -> None:
         parser.error("tuning needs a GPU.")
     measured: dict[Product, list[Tile]] = {}
     for preset in presets:
-        measured |= tune(Stage(preset, torch.device("cuda")), set(measured))
+        measured |= tune(FirstLayers(preset, torch.device("cuda")), set(measured))
         write_table(read_table() | measured)
 
 

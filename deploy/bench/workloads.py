@@ -5,11 +5,11 @@ import time
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from samebits.cluster.text.params import SamplingParams
-from samebits.kernels.errors import SamebitsError
+from samebits.cluster.requests.params import SamplingParams
+from samebits.errors import SamebitsError
 
 if TYPE_CHECKING:
-    from samebits.deploy.llm import LLM
+    from samebits.deploy.offline.llm import LLM
 
 
 @dataclass(frozen=True)

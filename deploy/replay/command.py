@@ -10,14 +10,14 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+from samebits.cluster.options.combined import Options
 from samebits.cluster.receipts.receipt import Receipt, why_no_receipts
-from samebits.cluster.text.answer import Answer
-from samebits.deploy.llm import open_host
-from samebits.deploy.options import Options
-from samebits.deploy.replay import trial
+from samebits.cluster.requests.answer import Answer
+from samebits.deploy.offline.llm import open_host
+from samebits.deploy.replay import verification
 from samebits.deploy.replay.reading import read_entries
 from samebits.deploy.replay.verdicts import MATCH, Verdict
-from samebits.kernels.errors import SamebitsError
+from samebits.errors import SamebitsError
 from samebits.workers.checkpoints.locate import locate
 from samebits.workers.models.spec import read_spec
 
@@ -74,18 +74,22 @@ def _recompute(options: Options, receipts: list[Receipt]) -> Iterator[Verdict]:
             raise SamebitsError(f"{why} Leave that flag out.")
         for start in range(0, len(receipts), _AT_ONCE):
             some = receipts[start : start + _AT_ONCE]
-            begun = [trial.begin(start + i, receipt, info, tokenizer) for i, receipt in enumerate(some)]
+            begun = [
+                verification.begin(start + i, receipt, info, tokenizer) for i, receipt in enumerate(some)
+            ]
             answers = [each for each in begun if isinstance(each, Answer)]
             progress.update(len(some) - len(answers))
             host.run(answers, progress.update)
             for receipt, each in zip(some, begun, strict=True):
-                yield trial.judge(receipt, each, info, tokenizer) if isinstance(each, Answer) else each
+                yield verification.judge(receipt, each, info, tokenizer) if isinstance(each, Answer) else each
 
 
 def _fitted(options: Options, receipts: list[Receipt]) -> Options:
     """In the receipts' mode, with a context that holds the longest, and a tokenizer if the model has one."""
     folder = locate(options.engine.model, weights=False)
-    longest = min(max(_SHORTEST_CONTEXT, *map(trial.length, receipts)), read_spec(folder).max_positions)
+    longest = min(
+        max(_SHORTEST_CONTEXT, *map(verification.length, receipts)), read_spec(folder).max_positions
+    )
     no_text = options.front.skip_tokenizer_init or not (folder / "tokenizer.json").exists()
     return options._replace(
         engine=replace(

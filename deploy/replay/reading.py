@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from samebits.cluster.receipts import spelling
+from samebits.cluster.receipts import serialization
 from samebits.cluster.receipts.receipt import Receipt
-from samebits.deploy.json_lines import Json, Unreadable, read_objects
+from samebits.deploy.batch.json_lines import Json, Unreadable, read_objects
 from samebits.deploy.replay.verdicts import Verdict, damaged, unchecked
 from samebits.kernels import arithmetic
 
@@ -24,7 +24,7 @@ def read_entries(path: Path) -> Iterator[Entry]:
         elif choices := _choices(found):
             for index, choice in enumerate(choices):
                 yield Entry(f"{place}, choice {index}" if len(choices) > 1 else place, _of_choice(choice))
-        elif found.get("error") and spelling.FORMAT_KEY not in found:
+        elif found.get("error") and serialization.FORMAT_KEY not in found:
             yield Entry(place, unchecked("It holds an error, and no answer."))
         else:
             yield Entry(place, _receipt(found))
@@ -32,7 +32,7 @@ def read_entries(path: Path) -> Iterator[Entry]:
 
 def _choices(found: Json) -> list[object]:
     match found:
-        case {spelling.FORMAT_KEY: _}:
+        case {serialization.FORMAT_KEY: _}:
             return []
         case {"choices": list(choices)} | {"response": {"body": {"choices": list(choices)}}}:
             return choices
@@ -50,10 +50,10 @@ def _of_choice(choice: object) -> Receipt | Verdict:
 
 def _receipt(given: Json) -> Receipt | Verdict:
     try:
-        receipt = spelling.read(given)
-    except spelling.DamagedReceiptError as cause:
+        receipt = serialization.read(given)
+    except serialization.DamagedReceiptError as cause:
         return damaged(f"{cause}.")
-    except spelling.UnknownVersionError as cause:
+    except serialization.UnknownVersionError as cause:
         return _unknown_version(str(cause))
     if receipt.arithmetic != arithmetic.VERSION:
         return _unknown_version(

@@ -2,9 +2,9 @@
 
 from collections.abc import Awaitable, Callable
 
-from samebits.deploy.endpoint import Endpoint, EndpointError, RefusedError
+from samebits.deploy.smoke.capabilities import discover
 from samebits.deploy.smoke.checks import Checks, Failed, Skipped, health
-from samebits.deploy.smoke.dialect import discover
+from samebits.deploy.smoke.endpoint import Endpoint, EndpointError, RefusedError
 
 _ROW = "{:<26}  {:<6}  {}"
 
@@ -14,13 +14,13 @@ async def smoke(url: str, api_key: str | None, model: str | None, timeout: float
         _print_row("check", "result", "detail")
         try:
             seen = await health(endpoint)
-            dialect = await discover(endpoint, model)
+            capabilities = await discover(endpoint, model)
         except EndpointError as error:
             _print_row("health", "FAIL", str(error))
             print(f"\nFAILED: {endpoint.root} does not answer, so nothing was compared.")
             return False
-        _print_row("health", "pass", f"{seen}; {dialect.model or 'it'} answers at {dialect.route}")
-        checks = Checks(dialect)
+        _print_row("health", "pass", f"{seen}; {capabilities.model or 'it'} answers at {capabilities.route}")
+        checks = Checks(capabilities)
         compared = [await _run(name, check) for name, check in checks.comparisons().items()]
         results = ["pass", *compared, await _run("routing", checks.routing)]
     tally = f"{results.count('pass')} passed, {results.count('FAIL')} failed, {results.count('skip')} skipped"

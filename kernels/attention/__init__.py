@@ -1,1 +1,1 @@
-"""What an attention backend is, and how one is chosen."""
+"""What an attention backend takes and gives."""

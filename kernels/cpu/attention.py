@@ -11,7 +11,7 @@ from samebits.kernels.attention.base import (
     PagedAttention,
     StepLayout,
 )
-from samebits.kernels.cpu import mix, store
+from samebits.kernels.cpu import paged_attention, store
 from samebits.kernels.cpu.matmul import PANEL_COST
 from samebits.kernels.cpu.memory import address
 
@@ -76,7 +76,7 @@ class _CpuPagedAttention(PagedAttention):
     ) -> Tensor:
         heads = self.shape.heads
         out = self._new_rows(heads * value_size)
-        mix.mix(
+        paged_attention.mix(
             self._keys_read * heads * (key_size + value_size),
             *(address(queries, bfloat16, self._rows, heads, key_size), heads, key_size),
             *(cache.data_ptr(), self.shape.kv_heads, value_offset, value_size, self.capacity.block_size),

@@ -1,4 +1,4 @@
-"""The dot product of docs/arithmetic.md, for every input. `lanes.py` describes operands and panels."""
+"""The arithmetic's dot product, for every input. `lanes.py` describes operands and panels."""
 
 import numpy as np
 from numpy import float32, float64

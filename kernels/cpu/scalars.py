@@ -1,4 +1,4 @@
-"""The conventions of docs/arithmetic.md for single numbers, and its exponential and logarithm.
+"""The conventions of docs/internals/arithmetic.md for single numbers, and its exponential and logarithm.
 
 numba widens fp32 to fp64 when it meets a Python number, so every constant here is made fp32 first.
 """

@@ -20,7 +20,7 @@ from samebits.kernels.attention.base import (
     PagedAttention,
     StepLayout,
 )
-from samebits.kernels.cuda import cache_write, softmax_walk, work
+from samebits.kernels.cuda import cache_write, paged_attention, work
 from samebits.kernels.cuda.launch import Constants, ceil_div, hardware, launch
 from samebits.kernels.cuda.tiles import AttentionTile, attention_tile, specialized_prefill_lanes
 from samebits.kernels.interface import KernelSet
@@ -39,7 +39,7 @@ def _heads(count: int, size: int) -> Constants:
 class _Phase:
     """The jobs of the sequences that have one token in a step, or of those that have more."""
 
-    walk: softmax_walk.Walk
+    config: paged_attention.AttentionConfig
     job_span: Tensor
 
 
@@ -55,8 +55,8 @@ class _TritonPaged(PagedAttention):
         super().__init__(kernels, shape, capacity, rotary)
         self._group = shape.heads // shape.kv_heads
         decode_tile = attention_tile(shape, decode=True)
-        decode_walk = self._walk(decode_tile)
-        partial_size = shape.kv_heads * decode_walk.lanes * (decode_walk.padded_size + 2)
+        decode_config = self._config(decode_tile)
+        partial_size = shape.kv_heads * decode_config.lanes * (decode_config.padded_size + 2)
         partials = _PARTIAL_BYTES // (partial_size * torch.float32.itemsize)
         self._partials = torch.empty((partials, partial_size), dtype=torch.float32, device=self.device)
         self._arrivals = self._integers(partials, shape.kv_heads)
@@ -74,19 +74,21 @@ class _TritonPaged(PagedAttention):
         )
         most_blocks = capacity.sequences * ceil_div(capacity.length, capacity.block_size)
         self._step = self._integers(_HEADER + 2 * capacity.tokens + most_blocks + most_jobs * len(work.Field))
-        self._decode = _Phase(decode_walk, self._step[: _HEADER // 2])
-        self._prefill = _Phase(self._walk(prefill_tile), self._step[_HEADER // 2 : _HEADER])
+        self._decode = _Phase(decode_config, self._step[: _HEADER // 2])
+        self._prefill = _Phase(self._config(prefill_tile), self._step[_HEADER // 2 : _HEADER])
         self._places = self._step[_HEADER:]
         self._prefilling = False
 
     def _integers(self, *shape: int) -> Tensor:
         return torch.zeros(shape, dtype=torch.int32, device=self.device)
 
-    def _walk(self, tile: AttentionTile) -> softmax_walk.Walk:
+    def _config(self, tile: AttentionTile) -> paged_attention.AttentionConfig:
         shape, block_size = self.shape, self.capacity.block_size
         size, extra = (shape.latent_size, shape.head_size) if shape.uses_mla else (shape.head_size, 0)
         by_tma = tile.tma and hardware().has_tma and block_size >= KEY_TILE
-        return softmax_walk.Walk(tile.lanes, self._group, shape.kv_heads, size, extra, block_size, by_tma)
+        return paged_attention.AttentionConfig(
+            tile.lanes, self._group, shape.kv_heads, size, extra, block_size, by_tma
+        )
 
     def begin(self, layout: StepLayout, rows: int) -> Hashable:
         places = np.zeros((rows, 2), np.int32)
@@ -96,11 +98,11 @@ class _TritonPaged(PagedAttention):
 
         decoding = layout.counts == 1
         self._prefilling = not decoding.all()
-        decode = work.whole_jobs(layout, decoding, self._group, self._decode.walk.lanes)
+        decode = work.whole_jobs(layout, decoding, self._group, self._decode.config.lanes)
         decode = work.split_long_jobs(decode, self._jobs_at_once, len(self._partials))
         prefill = decode[:0]
         if self._prefilling:
-            prefill = work.whole_jobs(layout, ~decoding, self._group, self._prefill.walk.lanes)
+            prefill = work.whole_jobs(layout, ~decoding, self._group, self._prefill.config.lanes)
         tables_at = _HEADER + places.size
         jobs_at = tables_at + layout.blocks.size
         for jobs in (decode, prefill):
@@ -125,30 +127,30 @@ class _TritonPaged(PagedAttention):
         cache = self.cache[layer].flatten(0, -2)
 
         def run(phase: _Phase, programs: int, partials: Tensor | None) -> None:
-            walk, tile = phase.walk, attention_tile(self.shape, decode=phase is self._decode, rows=rows)
+            config, tile = phase.config, attention_tile(self.shape, decode=phase is self._decode, rows=rows)
             parts = [
-                TensorDescriptor.from_tensor(cache, [KEY_TILE, width]) if walk.by_tma else cache
-                for width in (walk.padded_size, walk.extra)
+                TensorDescriptor.from_tensor(cache, [KEY_TILE, width]) if config.by_tma else cache
+                for width in (config.padded_size, config.extra)
                 if width
             ]
             launch(
-                softmax_walk.attend,
-                (walk.kv_heads, min(programs, _MAX_GRID_HEIGHT)),
-                *(queries, extra_queries, parts[0], parts[1] if walk.extra else None, self._step),
-                *(phase.job_span, partials, self._arrivals, out, Constants(walk)),
+                paged_attention.attend,
+                (config.kv_heads, min(programs, _MAX_GRID_HEIGHT)),
+                *(queries, extra_queries, parts[0], parts[1] if config.extra else None, self._step),
+                *(phase.job_span, partials, self._arrivals, out, Constants(config)),
                 num_warps=tile.warps,
                 num_stages=tile.stages,
             )
 
         sequences = min(rows, self.capacity.sequences)
         if self._prefilling:
-            jobs = ceil_div(rows * self._group, self._prefill.walk.lanes)
+            jobs = ceil_div(rows * self._group, self._prefill.config.lanes)
             jobs += min(sequences, self._jobs_at_once)
             if self._specialized:
                 self._prefill_on_hopper(jobs, queries, extra_queries, cache, out)
             else:
                 run(self._prefill, jobs, None)
-        jobs = sequences * ceil_div(self._group, self._decode.walk.lanes)
+        jobs = sequences * ceil_div(self._group, self._decode.config.lanes)
         run(self._decode, max(jobs, min(32 * jobs, 4 * self._jobs_at_once)), self._partials)
         return out
 
@@ -158,13 +160,13 @@ class _TritonPaged(PagedAttention):
         from samebits.kernels.cuda.hopper.head_prefill import prefill_heads
         from samebits.kernels.cuda.hopper.latent_prefill import prefill_latents
 
-        walk, jobs = self._prefill.walk, (self._step, self._prefill.job_span)
-        programs = min(job_count * walk.kv_heads, hardware().processors)
+        config, jobs = self._prefill.config, (self._step, self._prefill.job_span)
+        programs = min(job_count * config.kv_heads, hardware().processors)
         if extra_queries is None:
-            prefill_heads(programs, queries, cache, jobs, out, walk)
+            prefill_heads(programs, queries, cache, jobs, out, config)
         else:
             # The decode kernel comes after, so its partial states' memory is free.
-            prefill_latents(programs, (queries, extra_queries), cache, jobs, self._partials, out, walk)
+            prefill_latents(programs, (queries, extra_queries), cache, jobs, self._partials, out, config)
 
 
 class TritonAttention(_TritonPaged, HeadAttention):

@@ -1,4 +1,4 @@
-"""The elementary functions of docs/arithmetic.md, for use inside kernels."""
+"""The elementary functions of docs/internals/arithmetic.md, for use inside kernels."""
 
 import triton
 import triton.language as tl

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from samebits.kernels.attention.base import AttentionShape
-from samebits.kernels.attention.selector import select
+from samebits.kernels.backends.selector import select
 from tests.support import literal
 from tests.support.bits import assert_same_bits, same_bits
 from tests.support.paged_attention import EPSILON, Sequences, assert_rows_close

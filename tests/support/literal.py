@@ -1,4 +1,4 @@
-"""docs/arithmetic.md, word for word, in fractions and numpy scalars. It shares no code with the kernels."""
+"""The arithmetic's page, word for word, in fractions and numpy scalars. It uses no kernel's code."""
 
 import math
 from fractions import Fraction

@@ -30,7 +30,7 @@ def free_port():
 @contextmanager
 def ray_node(environment, *flags, prefix=()):
     """Yields the folder whose mark its processes bear. `prefix` goes before the command."""
-    from samebits.cluster.embedded_ray import OBJECT_STORE_BYTES, daemon_environment, scratch_home
+    from samebits.cluster.runtime.embedded_ray import OBJECT_STORE_BYTES, daemon_environment, scratch_home
 
     with scratch_home() as scratch:
         for cache in (".cache", ".triton"):  # the workers keep this home
@@ -67,7 +67,7 @@ def ray_node(environment, *flags, prefix=()):
 @contextmanager
 def start_standing_ray(*, gpus=0):
     """On loopback alone. It claims many CPUs, so that several servers fit. `gpus=None` takes real ones."""
-    from samebits.cluster.embedded_ray import confinement
+    from samebits.cluster.runtime.embedded_ray import confinement
 
     port, dashboard_port, environment = free_port(), free_port(), confinement()
     flags = ["--head", f"--port={port}", "--num-cpus=64", *([] if gpus is None else [f"--num-gpus={gpus}"])]

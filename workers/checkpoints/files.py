@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from samebits.kernels.errors import StartupError
+from samebits.errors import StartupError
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"

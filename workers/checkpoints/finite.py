@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from samebits.kernels.errors import StartupError
+from samebits.errors import StartupError
 from samebits.workers.checkpoints.rows import FP8, Rows
 from samebits.workers.checkpoints.stored import StoredWeights
 

@@ -9,7 +9,7 @@ import huggingface_hub
 from huggingface_hub import errors
 from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
 
-from samebits.kernels.errors import RequestError, StartupError
+from samebits.errors import RequestError, StartupError
 from samebits.workers.checkpoints.files import (
     CONFIG,
     GENERATION_CONFIG,

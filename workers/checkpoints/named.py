@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samebits.kernels.errors import RequestError
+from samebits.errors import RequestError
 from samebits.workers.checkpoints.rows import FP8
 
 NamedTensors = Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]

@@ -9,12 +9,12 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from samebits.errors import StartupError
 from samebits.kernels.arithmetic import FP8_BLOCK
-from samebits.kernels.errors import StartupError
+from samebits.workers.checkpoints.expert_names import Place, detect_expert_names
 from samebits.workers.checkpoints.files import CONFIG, check_readable, weight_files
 from samebits.workers.checkpoints.named import HeldSlice
 from samebits.workers.checkpoints.rows import Rows, count_blocks, empty_like
-from samebits.workers.checkpoints.spelling import Place, detect_spelling
 
 logger = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ class StoredWeights:
             self._tensors = _open_tensors(weight_files(source))
         else:
             self._tensors = {name: HeldSlice(tensor) for name, tensor in source.items()}
-        self._spelling = detect_spelling(self._tensors)
+        self._expert_names = detect_expert_names(self._tensors)
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
@@ -100,7 +100,7 @@ class StoredWeights:
         return out
 
     def place(self, part: Rows) -> Place:
-        return self._spelling.place(part, self._experts)
+        return self._expert_names.place(part, self._experts)
 
     def _slice(self, place: Place, start: int, stop: int) -> Tensor:
         rows: Tensor = self._tensors[place.name][(*place.expert, slice(start, stop))]

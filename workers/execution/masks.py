@@ -31,9 +31,9 @@ class Masks:
         steps = []
         for row in (row for row in self.rows if row < own):
             sequence = batch.sequences[row]
-            assert sequence.guide is not None
+            assert sequence.grammar_state is not None
             newest = drawn[places[row]] if row < len(places) else sequence.tokens[-1]
-            steps.append((sequence.guide, batch.ends[row], newest))
+            steps.append((sequence.grammar_state, batch.ends[row], newest))
         masks = steps[0][0].grammars.masks(steps)
         if len(steps) < len(self.rows):
             masks = np.concatenate([masks, *self._after_drafts()])
@@ -48,11 +48,11 @@ class Masks:
         return masks
 
     def _after_drafts(self) -> Iterator[NDArray[np.uint8]]:
-        """A guide cannot go back. So it gets only expected drafts, where a wrong token ends the request."""
+        """A grammar cannot go back, so it gets only expected drafts: a wrong token ends the request."""
         for draft in self._batch.drafts:
-            if guide := self._batch.sequences[draft.batch_index].guide:
+            if grammar_state := self._batch.sequences[draft.batch_index].grammar_state:
                 for end, token in enumerate(draft.tokens, self._batch.ends[draft.batch_index] + 1):
-                    yield guide.grammars.masks([(guide, end, token)])
+                    yield grammar_state.grammars.masks([(grammar_state, end, token)])
 
 
 def apply_bits(logits: Tensor, rows: list[int], masks: NDArray[np.uint8]) -> None:

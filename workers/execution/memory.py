@@ -7,8 +7,8 @@ from pathlib import Path
 
 import torch
 
+from samebits.errors import StartupError
 from samebits.kernels.attention.base import PagedAttention
-from samebits.kernels.errors import StartupError
 from samebits.workers.config import EngineConfig
 from samebits.workers.execution.runner import Runner
 from samebits.workers.execution.warmup import run_largest
@@ -55,7 +55,7 @@ def cache_blocks(config: EngineConfig, runner: Runner, ranks: Ranks, reserve: in
         if on_gpu
         else available_host_memory() // ranks.tenants
     )
-    fitting: int = min(ranks.everyone.tell(max(room, 0) // attention.block_bytes))
+    fitting: int = min(ranks.everyone.gather_json(max(room, 0) // attention.block_bytes))
     if (wanted := config.num_gpu_blocks_override) is not None:
         if wanted > fitting:
             raise StartupError(

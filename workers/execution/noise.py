@@ -1,4 +1,4 @@
-"""The sampler's random bits: a hash of the seed, the choice and the position. See docs/sampling.md."""
+"""The sampler's random bits: a hash of seed, choice and position. See docs/internals/sampling.md."""
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray

@@ -1,4 +1,4 @@
-"""Biases and penalties: changes to a few logits of some rows. docs/sampling.md defines them to the bit.
+"""Biases and penalties: changes to a few logits of some rows, as docs/internals/sampling.md defines them.
 
 Each torch call here is one IEEE operation on each element, which a GPU and a CPU round alike. That would not
 hold for a division by a Python number, for `alpha=`, or for the atomic sums of `index_add_`.
@@ -54,11 +54,11 @@ class Penalties:
             if ahead < 0:
                 continue  # in the middle of its prompt
             rows.append(row)
-            tally = sequence.tally()
+            token_counts = sequence.token_counts()
             if row >= len(batch.sequences):
-                runs.append(tally.supposing(sequence.draft[:ahead]))
+                runs.append(token_counts.supposing(sequence.draft[:ahead]))
             else:
-                runs.append((tally.ids, tally.counts))
+                runs.append((token_counts.ids, token_counts.counts))
                 if ahead:
                     awaiting.append(row)
         self._awaiting = len(awaiting)

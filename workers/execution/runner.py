@@ -18,7 +18,7 @@ from samebits.workers.scheduling.batch import Batch, Outcome
 
 
 @dataclass(frozen=True)
-class Flight:
+class PendingStep:
     """A step that has been launched."""
 
     batch: Batch
@@ -54,7 +54,7 @@ class Runner:
         self._drawn = torch.empty(0)  # the last step's tokens, on the device
         self._download: Download | None = None  # and on their way to the host
 
-    def launch(self, batch: Batch) -> Flight:
+    def launch(self, batch: Batch) -> PendingStep:
         """Waits for a GPU only if a grammar needs the last step's token, and then after the forward pass."""
         layout = _lay_out(batch)
         tokens, sequences = len(batch.token_ids), len(batch.sequences)
@@ -84,7 +84,7 @@ class Runner:
         outputs |= scores.launch(kernels, logits_at, inputs)
         outputs["faults"] = self.attention.faults[:tokens]
         self._drawn, self._download = outputs["tokens"], Download(outputs, self.device)
-        return Flight(batch, layout, draws, scores, self._download)
+        return PendingStep(batch, layout, draws, scores, self._download)
 
     def capture(self, batch: Batch) -> None:
         """Make a graph for steps of this batch's shape and size, if the attention backend allows one."""

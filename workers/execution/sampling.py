@@ -19,7 +19,7 @@ from samebits.workers.execution.penalties import Biases, Penalties
 from samebits.workers.execution.transfer import Arrays, Download, Tensors
 from samebits.workers.messages import TokenLogprobs
 from samebits.workers.scheduling.batch import Batch
-from samebits.workers.scheduling.steering import NO_LOGPROBS, SETTINGS
+from samebits.workers.scheduling.sampling_state import NO_LOGPROBS, SETTINGS
 
 SCORED_ROWS = 256  # how many rows of logits exist at once while prompts are scored
 

@@ -77,7 +77,7 @@ def run_sizes(runner: Runner, *, capture: bool) -> None:
         runner.graphs.replays = 0
 
 
-def run_visitors(
+def run_received_rows(
     experts: Callable[[Tensor, Tensor], Tensor], most: int, width: int, device: torch.device
 ) -> None:
     """With EP, the routing decides how many rows come to a rank's `experts` in a step that has no graph."""

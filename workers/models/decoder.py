@@ -17,7 +17,7 @@ from samebits.kernels.attention.base import (
 )
 from samebits.kernels.interface import KernelSet, Matrix, Routing
 from samebits.workers.checkpoints.digest import Digest
-from samebits.workers.models.reader import Held
+from samebits.workers.models.reader import LoadedWeight
 from samebits.workers.models.spec import ModelSpec
 from samebits.workers.parallel.experts import ExpertExchange
 from samebits.workers.parallel.tensor import TensorParallel
@@ -119,7 +119,7 @@ class SpreadExperts:
     exchange: ExpertExchange
 
     def __call__(self, kernels: KernelSet[Any], x: Tensor, expert_ids: Tensor) -> Tensor:
-        return self.exchange.visit(x, expert_ids, partial(self.here, kernels))
+        return self.exchange.dispatch(x, expert_ids, partial(self.here, kernels))
 
 
 @dataclass(frozen=True)
@@ -168,14 +168,14 @@ class Model:
     digest: Digest  # of this rank's weights when they were loaded
     weight_bytes: int
     scale_rows: Callable[[Tensor, float], Tensor] = scale_rows  # a trainer gives its own
-    held: tuple[Held, ...] = ()  # the same weights by name, for an update
+    held: tuple[LoadedWeight, ...] = ()  # the same weights by name, for an update
 
     @property
     def weights_digest(self) -> str:
         return self.digest.hexdigest()
 
     @property
-    def visited_experts(self) -> Experts | None:
+    def local_experts(self) -> Experts | None:
         """With EP, this rank's experts of one layer. All layers' have the same shape."""
         mixtures = (layer.mlp.mixture for layer in self.layers if isinstance(layer.mlp, SpreadMixture))
         return next((cast(SpreadExperts, mixture.experts).here for mixture in mixtures), None)

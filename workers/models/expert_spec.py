@@ -37,7 +37,7 @@ def read_experts(config: Settings, family: str, layers: int) -> ExpertSpec | Non
             step, dense = config.integer("decoder_sparse_step", 1), config.indices("mlp_only_layers")
             experts = ExpertSpec(
                 layers=tuple(layer for layer in range(step - 1, layers, step) if layer not in dense),
-                count=config.integer(config.spelling("num_experts", "num_local_experts")),
+                count=config.integer(config.key_in_use("num_experts", "num_local_experts")),
                 width=config.integer("moe_intermediate_size"),
                 top_k=config.integer("num_experts_per_tok"),
                 normalize=config.flag("norm_topk_prob"),

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from samebits.errors import StartupError
 from samebits.kernels.attention.base import AttentionShape, HeadNorms, LatentWeights
-from samebits.kernels.errors import StartupError
 from samebits.kernels.interface import KernelSet, Routing
 from samebits.workers.checkpoints.dummy import DummyWeights
 from samebits.workers.checkpoints.files import CONFIG

@@ -16,7 +16,7 @@ from samebits.workers.models.weights import Weight
 Form = Literal["vector", "matrix", "bf16", "transposed"]
 
 
-class Held(NamedTuple):
+class LoadedWeight(NamedTuple):
     """A weight on the device: how it was asked for, the memory that it takes, and its own digest."""
 
     name: str
@@ -31,7 +31,7 @@ class WeightReader:
         self._source = source
         self._kernels = kernels
         self._digest = Digest(kernels.device)  # of the weight that is being read
-        self.held: list[Held] = []
+        self.held: list[LoadedWeight] = []
 
     @property
     def digest(self) -> Digest:
@@ -41,7 +41,7 @@ class WeightReader:
     def nbytes(self) -> int:
         return sum(tensor.nbytes for held in self.held for tensor in held.tensors)
 
-    def again(self, held: Held) -> Held:
+    def again(self, held: LoadedWeight) -> LoadedWeight:
         """The same weight, from this reader's source."""
         if held.form == "vector":
             self.vector(held.name)
@@ -88,7 +88,7 @@ class WeightReader:
         return matrix
 
     def _hold(self, name: str, form: Form, *tensors: Tensor | None) -> None:
-        self.held.append(Held(name, form, tuple(x for x in tensors if x is not None), self._digest))
+        self.held.append(LoadedWeight(name, form, tuple(x for x in tensors if x is not None), self._digest))
         self._digest = Digest(self._kernels.device)
 
     def _read(self, parts: Sequence[Rows], dtype: torch.dtype) -> Tensor:

@@ -53,7 +53,7 @@ def read_rope(config: Settings, default_theta: float, max_positions: int) -> Rop
 
 
 def _read_scaling(rope: Settings, max_positions: int) -> Llama3Scaling | YarnScaling | None:
-    kind = rope.choice(rope.spelling("rope_type", "type"), ["default", "llama3", "yarn"], "default")
+    kind = rope.choice(rope.key_in_use("rope_type", "type"), ["default", "llama3", "yarn"], "default")
     if kind == "default":
         return None
     original = rope.integer("original_max_position_embeddings", max_positions)

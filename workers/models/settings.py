@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
-from samebits.kernels.errors import StartupError
+from samebits.errors import StartupError
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Settings:
     def has(self, key: str) -> bool:
         return self.values.get(key) is not None
 
-    def spelling(self, *keys: str) -> str:
+    def key_in_use(self, *keys: str) -> str:
         """Whichever of a setting's names this file uses."""
         return next(filter(self.has, keys), keys[0])
 

@@ -159,7 +159,7 @@ def read_spec(folder: Path) -> ModelSpec:
         eos_token_ids=_read_end_tokens(config, vocab_size),
         uses_fp8=_read_fp8(config),
         prediction_layers=config.integer(
-            config.spelling("num_nextn_predict_layers", "num_mtp_layers"), 0, least=0
+            config.key_in_use("num_nextn_predict_layers", "num_mtp_layers"), 0, least=0
         ),
     )
 

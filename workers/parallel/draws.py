@@ -5,13 +5,13 @@ from torch import Tensor
 
 from samebits.kernels.interface import Truncation
 from samebits.kernels.stock.kernels import StockKernels
-from samebits.workers.parallel.group import Group
+from samebits.workers.parallel.communicator import Communicator
 
 
 class LeaderDraws(StockKernels):
     """Every rank of a replica takes its leader's tokens, so that their schedulers cannot drift apart."""
 
-    def __init__(self, device: torch.device, replica: Group) -> None:
+    def __init__(self, device: torch.device, replica: Communicator) -> None:
         super().__init__(device)
         self._replica = replica
 

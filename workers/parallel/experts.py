@@ -4,14 +4,14 @@ The home rank weights and adds the outputs in slot order, as a single rank would
 """
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from samebits.kernels.interface import NO_EXPERT
-from samebits.workers.models.spec import ModelSpec
-from samebits.workers.parallel.group import Group
+from samebits.workers.parallel.communicator import Communicator
 from samebits.workers.parallel.shard import Shard
 
 # This rank's experts: from [rows, hidden] and their numbers here, [rows, slots], to [rows, slots, hidden].
@@ -21,21 +21,33 @@ Experts = Callable[[Tensor, Tensor], Tensor]
 _ID_BYTES = 32
 
 
+class ExpertSizes(NamedTuple):
+    experts: int
+    top_k: int
+    hidden_size: int
+    width: int
+
+
 class ExpertExchange:
     """Call `begin` before each step. `replica` is this rank's TP group, whose ranks divide its tokens."""
 
     def __init__(
-        self, group: Group, replica: Group, shard: Shard, spec: ModelSpec, max_rows: int, device: torch.device
+        self,
+        group: Communicator,
+        replica: Communicator,
+        shard: Shard,
+        sizes: ExpertSizes,
+        max_rows: int,
+        device: torch.device,
     ) -> None:
         self._group = group
         self._replica = replica
-        assert spec.experts is not None
-        experts = spec.experts.count
+        experts = sizes.experts
         # What this rank needs if every token of the largest step picks as many of its experts as it can.
-        slots = min(spec.experts.top_k, shard.experts.largest(experts))
-        row_bytes = (2 * spec.hidden_size + spec.experts.width) * torch.bfloat16.itemsize
-        self.most_visitors = group.size * self._home_size(max_rows) * slots
-        self.most_bytes = self.most_visitors * row_bytes
+        slots = min(sizes.top_k, shard.experts.largest(experts))
+        row_bytes = (2 * sizes.hidden_size + sizes.width) * torch.bfloat16.itemsize
+        self.most_received = group.size * self._home_size(max_rows) * slots
+        self.most_bytes = self.most_received * row_bytes
         owners, numbers = torch.empty((2, experts), dtype=torch.int32)
         for rank in range(group.size):
             held = torch.tensor(shard.experts_on(rank, experts))
@@ -68,24 +80,24 @@ class ExpertExchange:
     def all_rows(self, home: Tensor, rows: int) -> Tensor:
         return self._replica.gather(home).flatten(0, 1)[:rows]
 
-    def visit(self, home: Tensor, expert_ids: Tensor, experts: Experts) -> Tensor:
+    def dispatch(self, home: Tensor, expert_ids: Tensor, experts: Experts) -> Tensor:
         """The output of each slot's expert, wherever it is: [rows, slots, hidden]."""
-        return (self._visit_padded if self._padded else self._visit_exact)(home, expert_ids, experts)
+        return (self._dispatch_padded if self._padded else self._dispatch_exact)(home, expert_ids, experts)
 
     def _home_size(self, rows: int) -> int:
         return -(-rows // self._replica.size)
 
-    def _visit_padded(self, home: Tensor, expert_ids: Tensor, experts: Experts) -> Tensor:
+    def _dispatch_padded(self, home: Tensor, expert_ids: Tensor, experts: Experts) -> Tensor:
         """Shapes cannot follow the routing, so every rank gets every row, with room to answer each slot."""
         rows, slots = expert_ids.shape
         wanted = expert_ids.masked_fill(self._is_padding[:rows], NO_EXPERT)
-        visitors, ids = _unpack(self._group.gather(_pack(home, wanted)).flatten(0, 1), home, slots)
-        answers = self._group.all_to_all(experts(visitors, self._numbers_here[ids]))
+        received, ids = _unpack(self._group.gather(_pack(home, wanted)).flatten(0, 1), home, slots)
+        answers = self._group.all_to_all(experts(received, self._numbers_here[ids]))
         places = torch.arange(rows * slots, device=home.device)
         places = places.add(self._owners[expert_ids].flatten(), alpha=rows * slots)
         return answers.flatten(0, 1).index_select(0, places).view(rows, slots, -1)
 
-    def _visit_exact(self, home: Tensor, expert_ids: Tensor, experts: Experts) -> Tensor:
+    def _dispatch_exact(self, home: Tensor, expert_ids: Tensor, experts: Experts) -> Tensor:
         """One row for each slot. The host must know how many go where, so this waits for the device."""
         rows, slots = expert_ids.shape
         ids = expert_ids[: self._home_tokens].flatten()
@@ -94,8 +106,8 @@ class ExpertExchange:
         sent, due = torch.stack([counts, self._group.all_to_all(counts)]).tolist()
         arrived = self._group.all_to_all(_pack(home[order // slots], ids[order, None]), sent, due)
         if len(arrived):
-            visitors, ids = _unpack(arrived, home, 1)
-            outputs = experts(visitors, self._numbers_here[ids]).flatten(0, 1)
+            received, ids = _unpack(arrived, home, 1)
+            outputs = experts(received, self._numbers_here[ids]).flatten(0, 1)
         else:
             outputs = home[:0]
         answers = self._group.all_to_all(outputs, due, sent)

@@ -7,29 +7,29 @@ from datetime import timedelta
 
 from torch.distributed import DistError, TCPStore  # type: ignore[attr-defined]
 
-from samebits.kernels.errors import StartupError
-from samebits.workers.parallel.seat import Seat
+from samebits.errors import StartupError
+from samebits.workers.parallel.rank_info import RankInfo
 
 _ARRIVAL_TIMEOUT = timedelta(minutes=10)
 
 
-def meet(seat: Seat, rank: int, size: int) -> TCPStore:
+def rendezvous(rank_info: RankInfo, rank: int, size: int) -> TCPStore:
     """Returns once every rank of the group has come."""
     try:
-        family, *_, address = socket.getaddrinfo(seat.host, seat.port, type=socket.SOCK_STREAM)[0]
-        _choose_interface(str(address[0]), seat.port, family)
-        if seat.shares_gpu:
+        family, *_, address = socket.getaddrinfo(rank_info.host, rank_info.port, type=socket.SOCK_STREAM)[0]
+        _choose_interface(str(address[0]), rank_info.port, family)
+        if rank_info.shares_gpu:
             # NCCL refuses two ranks on one GPU, unless it takes them for two hosts.
             os.environ.update(NCCL_HOSTID=f"samebits-{os.getpid()}", NCCL_IB_DISABLE="1")
             os.environ["TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"] = "1"
         # Left to itself, the store would listen on every address.
         listener = socket.create_server(address, family=family).detach() if rank == 0 else None
         return TCPStore(
-            str(address[0]), seat.port, size, rank == 0, _ARRIVAL_TIMEOUT, master_listen_fd=listener
+            str(address[0]), rank_info.port, size, rank == 0, _ARRIVAL_TIMEOUT, master_listen_fd=listener
         )
     except (OSError, DistError) as error:
         raise StartupError(
-            f"The {size} ranks could not meet at {seat.host}:{seat.port} ({error}). "
+            f"The {size} ranks could not meet at {rank_info.host}:{rank_info.port} ({error}). "
             "Check that every node can reach that address, and start again."
         ) from None
 

@@ -11,16 +11,16 @@ from typing import Any
 import torch
 from torch import distributed
 
-from samebits.kernels.errors import StartupError
+from samebits.errors import StartupError
 from samebits.kernels.interface import KernelSet
 from samebits.kernels.sets import kernel_set
 from samebits.workers.config import EngineConfig
 from samebits.workers.messages import AllReduce
+from samebits.workers.parallel.communicator import Communicator
 from samebits.workers.parallel.draws import LeaderDraws
-from samebits.workers.parallel.group import Group
 from samebits.workers.parallel.layout import group_size, rank_in_group, shard_of
-from samebits.workers.parallel.network import meet
-from samebits.workers.parallel.seat import Seat
+from samebits.workers.parallel.network import rendezvous
+from samebits.workers.parallel.rank_info import RankInfo
 from samebits.workers.parallel.symmetric import open_symmetric_sum
 from samebits.workers.parallel.tensor import TensorParallel
 
@@ -34,27 +34,27 @@ _SYMMETRIC_MEMORY = "VLLM_ALLREDUCE_USE_SYMM_MEM"
 class Ranks:
     """Joins the group. It uses torch's default process group, so a process can sit in one at a time."""
 
-    def __init__(self, config: EngineConfig, seat: Seat | None) -> None:
+    def __init__(self, config: EngineConfig, rank_info: RankInfo | None) -> None:
         size, replica_size = group_size(config), config.tensor_parallel_size
-        if seat is None and size > 1:
+        if rank_info is None and size > 1:
             raise StartupError(
                 f"This layout has {size} ranks, which one process cannot run. Use `samebits serve`."
             )
-        self.shard = shard_of(config, seat)
-        self.speaks = seat is None or seat.dp_rank == seat.tp_rank == 0  # for the cluster, in the log
+        self.shard = shard_of(config, rank_info)
+        self.logs_for_cluster = rank_info is None or rank_info.dp_rank == rank_info.tp_rank == 0
         self._invariant = config.invariant
-        self._groups: list[Group] = []
+        self._groups: list[Communicator] = []
 
         # The whole group and this rank's replica, on the host.
-        self.everyone = Group(invariant=config.invariant)
-        if seat is not None and size > 1:
-            rank = rank_in_group(config, seat)
-            store = meet(seat, rank, size)
+        self.everyone = Communicator(invariant=config.invariant)
+        if rank_info is not None and size > 1:
+            rank = rank_in_group(config, rank_info)
+            store = rendezvous(rank_info, rank, size)
             distributed.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=_FOR_EVER)
             self.everyone = self._adopt(distributed.group.WORLD)
         self.replica = self._divide(replica_size, "gloo", _FOR_EVER)
         try:
-            self.device = self._agree_on_device(config, seat)
+            self.device = self._agree_on_device(config, rank_info)
         except StartupError:
             self.close()
             raise
@@ -69,8 +69,8 @@ class Ranks:
         # How many ranks draw on this device's memory.
         self.tenants = 1
         if self.device.type == "cpu":
-            self.tenants = self.everyone.tell(host := socket.gethostname()).count(host)
-        elif seat is not None and seat.shares_gpu:
+            self.tenants = self.everyone.gather_json(host := socket.gethostname()).count(host)
+        elif rank_info is not None and rank_info.shares_gpu:
             self.tenants = replica_size * config.data_parallel_size
 
     def kernels(self) -> KernelSet[Any]:
@@ -93,9 +93,9 @@ class Ranks:
             yield
         except Exception as error:
             where = "" if isinstance(error, StartupError) else f"Rank {self.everyone.index} could not start: "
-            self.everyone.tell(where + (str(error) or repr(error)))
+            self.everyone.gather_json(where + (str(error) or repr(error)))
             raise
-        if refusal := next(filter(None, self.everyone.tell(None)), None):
+        if refusal := next(filter(None, self.everyone.gather_json(None)), None):
             raise StartupError(refusal)
 
     def close(self, *, in_collective: bool = False) -> None:
@@ -106,28 +106,28 @@ class Ranks:
             while self._groups:
                 self._groups.pop().handle = None
 
-    def _agree_on_device(self, config: EngineConfig, seat: Seat | None) -> torch.device:
+    def _agree_on_device(self, config: EngineConfig, rank_info: RankInfo | None) -> torch.device:
         with self.together():
-            device = _choose_device(config.device, seat)
-        if len(set(self.everyone.tell(device.type))) > 1:
+            device = _choose_device(config.device, rank_info)
+        if len(set(self.everyone.gather_json(device.type))) > 1:
             raise StartupError("Some ranks see a GPU and others do not. Give --device cuda or --device cpu.")
         return device
 
-    def _adopt(self, handle: "distributed.ProcessGroup | None") -> Group:
-        self._groups.append(Group(handle, invariant=self._invariant))
+    def _adopt(self, handle: "distributed.ProcessGroup | None") -> Communicator:
+        self._groups.append(Communicator(handle, invariant=self._invariant))
         return self._groups[-1]
 
-    def _divide(self, size: int, backend: str, timeout: timedelta | None = None) -> Group:
+    def _divide(self, size: int, backend: str, timeout: timedelta | None = None) -> Communicator:
         """Divide the group into runs of `size` ranks, and return this rank's."""
         if size == 1:
-            return Group(invariant=self._invariant)
+            return Communicator(invariant=self._invariant)
         runs = [list(range(first, first + size)) for first in range(0, self.everyone.size, size)]
         handles = [distributed.new_group(run, timeout, backend) for run in runs]  # every rank makes every one
         return self._adopt(handles[self.everyone.index // size])
 
-    def _tensor_parallel(self, group: Group) -> TensorParallel:
-        asked = self.everyone.tell(os.environ.get(_SYMMETRIC_MEMORY))
-        if self._invariant and "1" in asked and self.speaks:
+    def _tensor_parallel(self, group: Communicator) -> TensorParallel:
+        asked = self.everyone.gather_json(os.environ.get(_SYMMETRIC_MEMORY))
+        if self._invariant and "1" in asked and self.logs_for_cluster:
             logger.warning(
                 "%s=1 is ignored: under invariance no float is added across ranks. Add --no-invariant to "
                 "use symmetric-memory all-reduce.",
@@ -138,10 +138,10 @@ class Ranks:
         return TensorParallel(group, self.shard.partial_sums)
 
 
-def _choose_device(name: str | None, seat: Seat | None) -> torch.device:
+def _choose_device(name: str | None, rank_info: RankInfo | None) -> torch.device:
     if name != "cpu" and torch.cuda.is_available():
-        if seat is not None:
-            torch.cuda.set_device(seat.gpu)
+        if rank_info is not None:
+            torch.cuda.set_device(rank_info.gpu)
         return torch.device("cuda", torch.cuda.current_device())
     if name == "cuda":
         cause = "torch sees no GPU" if torch.version.cuda else "this build of torch has no CUDA"

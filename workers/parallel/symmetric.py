@@ -6,7 +6,7 @@ import socket
 import torch
 from torch import Tensor
 
-from samebits.workers.parallel.group import Group
+from samebits.workers.parallel.communicator import Communicator
 
 logger = logging.getLogger(__name__)
 
@@ -31,17 +31,19 @@ class SymmetricSum:
         return total.view(x.shape)
 
 
-def open_symmetric_sum(group: Group, device: torch.device) -> SymmetricSum | None:
+def open_symmetric_sum(group: Communicator, device: torch.device) -> SymmetricSum | None:
     """`group` is on the host. Returns None on all of its ranks unless their GPUs can map each other."""
     from torch.distributed import _symmetric_memory as symmetric_memory
 
     def on_all_ranks(objection: str | None) -> bool:
-        if objections := [text for text in group.tell(objection) if text is not None]:
+        if objections := [text for text in group.gather_json(objection) if text is not None]:
             logger.info("All-reduce uses NCCL, and not symmetric memory: %s", objections[0])
         return not objections
 
     assert group.handle is not None
-    objection = None if len(set(group.tell(socket.gethostname()))) == 1 else "the ranks span several hosts."
+    objection = (
+        None if len(set(group.gather_json(socket.gethostname()))) == 1 else "the ranks span several hosts."
+    )
     try:
         elements = _BYTES_READ // group.size // torch.bfloat16.itemsize
         buffer = symmetric_memory.empty(elements, dtype=torch.bfloat16, device=device)

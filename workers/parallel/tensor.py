@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from samebits.kernels.interface import KernelSet, Matrix
-from samebits.workers.parallel.group import Group
+from samebits.workers.parallel.communicator import Communicator
 from samebits.workers.parallel.shard import Share
 from samebits.workers.parallel.symmetric import SymmetricSum
 
@@ -21,7 +21,7 @@ class TensorParallel:
     With `partial_sums`, the last matrix takes this rank's inner columns alone, and `join` adds.
     """
 
-    group: Group = field(default_factory=Group)
+    group: Communicator = field(default_factory=Communicator)
     partial_sums: bool = False
     symmetric: SymmetricSum | None = None
 

@@ -9,13 +9,13 @@ from collections import OrderedDict
 from itertools import islice
 from typing import Literal
 
-from samebits.kernels.errors import RequestError
+from samebits.errors import RequestError
 from samebits.workers.config import Speculation
-from samebits.workers.grammars import Guide
+from samebits.workers.grammars import GrammarState
 from samebits.workers.messages import Request, TokenLogprobs, Update
 from samebits.workers.scheduling.batch import Batch, Outcome
 from samebits.workers.scheduling.blocks import BlockPool
-from samebits.workers.scheduling.lookup import Lookup
+from samebits.workers.scheduling.ngram import NgramDrafter
 from samebits.workers.scheduling.sequence import Sequence
 
 # Which positions the prefix cache may hold.
@@ -65,22 +65,24 @@ class Scheduler:
     def busy(self) -> bool:
         return bool(self.running or self.waiting or self.held)
 
-    def add(self, request: Request, guide: Guide | None = None) -> None:
-        """A request with a guide is held until its `release`."""
+    def add(self, request: Request, grammar_state: GrammarState | None = None) -> None:
+        """A request with a grammar is held until its `release`."""
         if request.id in self.running or request.id in self.waiting or request.id in self.held:
             raise RequestError(f"Request {request.id} is still open. Give each request its own id.", "id")
         self._guessing |= bool(request.expected)
-        if guide:
-            self.held[request.id] = Sequence(request, guide)
+        if grammar_state:
+            self.held[request.id] = Sequence(request, grammar_state)
         else:
-            self.waiting[request.id] = Sequence(request, None, self.speculation and Lookup(self.speculation))
+            self.waiting[request.id] = Sequence(
+                request, None, self.speculation and NgramDrafter(self.speculation)
+            )
 
     def release(self, request_id: int) -> None:
         self.waiting[request_id] = self.held.pop(request_id)
 
     def abort(self, request_id: int) -> None:
-        if (held := self.held.pop(request_id, None)) and held.guide:
-            held.guide.compiled.cancel()
+        if (held := self.held.pop(request_id, None)) and held.grammar_state:
+            held.grammar_state.compiled.cancel()
         elif sequence := self.running.get(request_id) or self.waiting.get(request_id):
             self._finish(sequence)
 
@@ -131,8 +133,8 @@ class Scheduler:
                 continue
             if sequence.expected:
                 sequence.draft = list(sequence.expected[drawn : drawn + most_drafted(self.max_tokens)])
-            elif sequence.lookup:
-                sequence.draft = sequence.lookup.guess(sequence.tokens)
+            elif sequence.drafter:
+                sequence.draft = sequence.drafter.guess(sequence.tokens)
             self.drafting |= bool(sequence.draft)
 
     def _draft(self, sequence: Sequence, batch: Batch) -> None:
@@ -249,7 +251,9 @@ class Scheduler:
     def _fail(self, sequence: Sequence) -> Update:
         self._finish(sequence)
         return Update(
-            sequence.id, finish_reason="error", error=(sequence.guide and sequence.guide.error) or FAULT
+            sequence.id,
+            finish_reason="error",
+            error=(sequence.grammar_state and sequence.grammar_state.error) or FAULT,
         )
 
     def _finish(self, sequence: Sequence) -> None:

@@ -3,10 +3,10 @@
 import hashlib
 from array import array
 
-from samebits.workers.grammars import Guide
+from samebits.workers.grammars import GrammarState
 from samebits.workers.messages import Request, TokenLogprobs
-from samebits.workers.scheduling.lookup import Lookup
-from samebits.workers.scheduling.steering import Bias, Tally, pack_settings
+from samebits.workers.scheduling.ngram import NgramDrafter
+from samebits.workers.scheduling.sampling_state import Bias, TokenCounts, pack_settings
 
 
 class Sequence:
@@ -16,18 +16,18 @@ class Sequence:
     __slots__ = (
         "_biases",
         "_keys",
-        "_tally",
+        "_token_counts",
         "batch_index",
         "blocks",
         "cached_tokens",
         "computed",
         "draft",
+        "drafter",
         "expected",
         "finished",
         "first_stop",
-        "guide",
+        "grammar_state",
         "id",
-        "lookup",
         "positions",
         "prompt_length",
         "prompt_logprobs",
@@ -39,18 +39,23 @@ class Sequence:
         "tokens",
     )
 
-    def __init__(self, request: Request, guide: Guide | None = None, lookup: Lookup | None = None) -> None:
+    def __init__(
+        self, request: Request, grammar_state: GrammarState | None = None, drafter: NgramDrafter | None = None
+    ) -> None:
         self.id = request.id
         self.sampling = request.sampling
         self.settings = pack_settings(self.sampling)
-        self.guide = guide
-        self.lookup = lookup
+        self.grammar_state = grammar_state
+        self.drafter = drafter
         self.expected = request.expected
         self.draft: list[int] = []  # a guess at what follows `tokens`
         self.tokens = [*request.prompt, *request.answered]
         self.prompt_length = len(request.prompt)
         # Nothing can follow the end of a grammar.
-        self.stop_token_ids = {*self.sampling.stop_token_ids, *(guide.grammars.end_tokens if guide else ())}
+        self.stop_token_ids = {
+            *self.sampling.stop_token_ids,
+            *(grammar_state.grammars.end_tokens if grammar_state else ()),
+        }
         # The first position that may hold a stop token.
         self.first_stop = self.prompt_length + self.sampling.min_tokens
         # The most positions that it can need: the last token of an answer is never fed back.
@@ -67,7 +72,7 @@ class Sequence:
         self.finished = False
         self._keys = [_chain_start(request.cache_salt)]
         self._biases: dict[bool, Bias] = {}
-        self._tally: Tally | None = None
+        self._token_counts: TokenCounts | None = None
 
     @property
     def skippable(self) -> int:
@@ -85,16 +90,16 @@ class Sequence:
 
     def bias_at(self, position: int) -> Bias:
         # With a grammar, it is the mask that holds back the stop tokens.
-        may_stop = position >= self.first_stop or self.guide is not None
+        may_stop = position >= self.first_stop or self.grammar_state is not None
         if may_stop not in self._biases:
             self._biases[may_stop] = Bias(self.sampling, may_stop=may_stop)
         return self._biases[may_stop]
 
-    def tally(self) -> Tally:
-        if self._tally is None:
-            self._tally = Tally(self.tokens[: self.prompt_length], self.sampling)
-        self._tally.catch_up(self.tokens)
-        return self._tally
+    def token_counts(self) -> TokenCounts:
+        if self._token_counts is None:
+            self._token_counts = TokenCounts(self.tokens[: self.prompt_length], self.sampling)
+        self._token_counts.catch_up(self.tokens)
+        return self._token_counts
 
 
 def _chain_start(salt: str | None) -> bytes:

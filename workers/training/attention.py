@@ -20,7 +20,7 @@ from samebits.kernels.attention.base import (
     PagedAttention,
     StepLayout,
 )
-from samebits.kernels.attention.selector import select
+from samebits.kernels.backends.selector import select
 from samebits.workers.training import attention_gradients
 from samebits.workers.training.registration import kernels_for, operator
 

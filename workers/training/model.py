@@ -9,9 +9,9 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
+from samebits.errors import RequestError, SamebitsError, StartupError
 from samebits.kernels.attention.base import PagedAttention
-from samebits.kernels.attention.selector import select
-from samebits.kernels.errors import RequestError, SamebitsError, StartupError
+from samebits.kernels.backends.selector import select
 from samebits.kernels.interface import KernelSet
 from samebits.workers.checkpoints.locate import locate
 from samebits.workers.models.load import attention_shape, build_model, open_checked

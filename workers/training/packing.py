@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samebits.kernels.errors import RequestError
+from samebits.errors import RequestError
 from samebits.workers.models.spec import ModelSpec
-from samebits.workers.scheduling.steering import MIN_TEMPERATURE
+from samebits.workers.scheduling.sampling_state import MIN_TEMPERATURE
 from samebits.workers.validation import MAX_TEMPERATURE
 
 TokenLists = Iterable[Iterable[int] | Tensor] | Tensor

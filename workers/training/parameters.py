@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from samebits.kernels.interface import Matrix
+from samebits.workers.checkpoints.expert_names import Place
 from samebits.workers.checkpoints.rows import FP8, Rows
-from samebits.workers.checkpoints.spelling import Place
 from samebits.workers.checkpoints.stored import StoredWeights
 from samebits.workers.models.reader import dequantize
 from samebits.workers.models.weights import Weight

@@ -13,7 +13,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from samebits.kernels.errors import SamebitsError
+from samebits.errors import SamebitsError
 from samebits.workers.checkpoints.files import (
     CONFIG,
     GENERATION_CONFIG,

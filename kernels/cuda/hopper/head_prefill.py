@@ -39,7 +39,14 @@ from samebits.kernels.cuda.hopper.pipeline import (
     sums_layout,
 )
 from samebits.kernels.cuda.launch import Constants, follow_previous, launch
-from samebits.kernels.cuda.softmax_walk import LOWEST, ONES, TILE, Walk, cache_row, merge_factors
+from samebits.kernels.cuda.paged_attention import (
+    LOWEST,
+    ONES,
+    TILE,
+    AttentionConfig,
+    cache_row,
+    merge_factors,
+)
 
 _STAGES = gl.constexpr(4)
 
@@ -50,18 +57,18 @@ State: TypeAlias = gl.tuple
 
 
 @gluon.jit
-def _fetch(cache: tma.tensor_descriptor, jobs: gl.tuple, ring: Ring, WALK: gl.constexpr) -> None:
+def _fetch(cache: tma.tensor_descriptor, jobs: gl.tuple, ring: Ring, CONFIG: gl.constexpr) -> None:
     keys, values, filled, freed = ring
     turn = 0
-    for deal in range(job_count(jobs, WALK)):
-        kv_head, _, _, _, table, tiles = read_job(jobs, deal, WALK)
+    for deal in range(job_count(jobs, CONFIG)):
+        kv_head, _, _, _, table, tiles = read_job(jobs, deal, CONFIG)
         for tile in range(tiles):
-            row = cache_row(table, tile * TILE, WALK) + kv_head * WALK.block_size
+            row = cache_row(table, tile * TILE, CONFIG) + kv_head * CONFIG.block_size
             await_room(freed, turn)
             arrival = slot(filled, turn)
             mbarrier.expect(arrival, 2 * cache.block_type.nbytes)
             load_box(cache, [row, 0], arrival, slot(keys, turn))
-            row += WALK.kv_heads * WALK.block_size
+            row += CONFIG.kv_heads * CONFIG.block_size
             load_box(cache, [row, 0], arrival, slot(values, turn))
             turn += 1
 
@@ -113,7 +120,7 @@ def _merge(top: gl.tensor, totals: gl.tensor, held: Shared, begun: gl.tensor, ch
 
 
 @gluon.jit
-def _walk(
+def _config(
     query: gl.tensor,
     positions: gl.tuple,
     tiles: gl.tensor,
@@ -165,17 +172,22 @@ def _walk(
 
 
 @gluon.jit
-def _places(kv_head: gl.tensor, first_lane: gl.tensor, end_lane: gl.tensor, WALK: gl.constexpr) -> gl.tuple:
+def _places(kv_head: gl.tensor, first_lane: gl.tensor, end_lane: gl.tensor, CONFIG: gl.constexpr) -> gl.tuple:
     """Where the lanes' queries and outputs lie, and which lanes are real."""
-    layout: gl.constexpr = rows_layout(LANES, WALK.size, 4)
+    layout: gl.constexpr = rows_layout(LANES, CONFIG.size, 4)
     lanes = first_lane + row_numbers(LANES, layout)
-    heads = (lanes // WALK.group * WALK.kv_heads + kv_head) * WALK.group + lanes % WALK.group
-    return heads.to(gl.int64) * WALK.size + column_numbers(WALK.size, layout), lanes < end_lane
+    heads = (lanes // CONFIG.group * CONFIG.kv_heads + kv_head) * CONFIG.group + lanes % CONFIG.group
+    return heads.to(gl.int64) * CONFIG.size + column_numbers(CONFIG.size, layout), lanes < end_lane
 
 
 @gluon.jit
 def _attend(
-    tensors: gl.tuple, jobs: gl.tuple, ring: Ring, scratch: gl.tuple, GROUP: gl.constexpr, WALK: gl.constexpr
+    tensors: gl.tuple,
+    jobs: gl.tuple,
+    ring: Ring,
+    scratch: gl.tuple,
+    GROUP: gl.constexpr,
+    CONFIG: gl.constexpr,
 ) -> None:
     queries, out = tensors
     ones, staging, held = scratch[0], scratch[1].index(GROUP), scratch[2].index(GROUP)
@@ -183,14 +195,14 @@ def _attend(
     if GROUP == 1:
         _pass_baton(GROUP)
     turn = 0
-    for deal in range(job_count(jobs, WALK)):
-        kv_head, first_lane, lane_count, shift, _, tiles = read_job(jobs, deal, WALK)
+    for deal in range(job_count(jobs, CONFIG)):
+        kv_head, first_lane, lane_count, shift, _, tiles = read_job(jobs, deal, CONFIG)
         first_lane, end_lane = first_lane + GROUP * LANES, first_lane + lane_count
-        places, active = _places(kv_head, first_lane, end_lane, WALK)
+        places, active = _places(kv_head, first_lane, end_lane, CONFIG)
         staging.store(gl.load(queries + places, active, 0.0))
         query = staging.load(gl.DotOperandLayout(0, scored, 2))
-        positions = lane_positions(first_lane, shift, WALK)
-        staging.store(_walk(query, positions, tiles, ring, turn, ones, held, GROUP).to(gl.bfloat16))
+        positions = lane_positions(first_lane, shift, CONFIG)
+        staging.store(_config(query, positions, tiles, ring, turn, ones, held, GROUP).to(gl.bfloat16))
         gl.store(out + places, staging.load(places.type.layout), active)
         turn += tiles
     if GROUP == 0:
@@ -204,22 +216,22 @@ def _prefill_heads(
     step: gl.tensor,
     job_span: gl.tensor,
     out: gl.tensor,
-    WALK: gl.constexpr,
+    CONFIG: gl.constexpr,
 ) -> None:
     ring = buffers(cache, _STAGES), buffers(cache, _STAGES), barriers(_STAGES, 1), barriers(_STAGES, 2)
     held = gl.allocate_shared_memory(
-        gl.float32, [2, LANES, WALK.size], gl.SwizzledSharedLayout(8, 1, 4, [1, 0])
+        gl.float32, [2, LANES, CONFIG.size], gl.SwizzledSharedLayout(8, 1, 4, [1, 0])
     )
     # Queries and outputs pass through here, between the layouts of memory and of the tensor core.
-    staging = gl.allocate_shared_memory(gl.bfloat16, [2, LANES, WALK.size], cache.layout)
+    staging = gl.allocate_shared_memory(gl.bfloat16, [2, LANES, CONFIG.size], cache.layout)
     jobs, scratch = (step, job_span), (make_ones(), staging, held)
     hopper.fence_async_shared()
     follow_previous()
     gl.warp_specialize(
         [
-            (_attend, ((queries, out), jobs, ring, scratch, 0, WALK)),
-            (_attend, ((queries, out), jobs, ring, scratch, 1, WALK)),
-            (_fetch, (cache, jobs, ring, WALK)),
+            (_attend, ((queries, out), jobs, ring, scratch, 0, CONFIG)),
+            (_attend, ((queries, out), jobs, ring, scratch, 1, CONFIG)),
+            (_fetch, (cache, jobs, ring, CONFIG)),
         ],
         worker_num_warps=[4, 1],
         worker_num_regs=[240, 24],
@@ -227,8 +239,13 @@ def _prefill_heads(
 
 
 def prefill_heads(
-    programs: int, queries: Tensor, cache: Tensor, jobs: tuple[Tensor, Tensor], out: Tensor, walk: Walk
+    programs: int,
+    queries: Tensor,
+    cache: Tensor,
+    jobs: tuple[Tensor, Tensor],
+    out: Tensor,
+    config: AttentionConfig,
 ) -> None:
     """Run whole jobs of 128 lanes."""
-    tiles = describe(cache, [KEY_TILE, walk.size])
-    launch(_prefill_heads, (programs,), queries, tiles, *jobs, out, Constants(walk), maxnreg=168)
+    tiles = describe(cache, [KEY_TILE, config.size])
+    launch(_prefill_heads, (programs,), queries, tiles, *jobs, out, Constants(config), maxnreg=168)

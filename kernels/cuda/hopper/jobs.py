@@ -6,7 +6,7 @@ from triton.experimental.gluon import language as gl
 from samebits.kernels import arithmetic
 from samebits.kernels.cuda.elementary import INFINITY, exp2
 from samebits.kernels.cuda.hopper.pipeline import Shared, column_numbers, rows_layout, sums_layout
-from samebits.kernels.cuda.softmax_walk import FIELDS, ONES, TILE
+from samebits.kernels.cuda.paged_attention import FIELDS, ONES, TILE
 from samebits.kernels.cuda.tiles import GROUP_LANES
 
 CHUNK_TILES = gl.constexpr(arithmetic.KEY_CHUNK // arithmetic.KEY_TILE)
@@ -21,22 +21,22 @@ def _dealt(deal: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def job_count(jobs: gl.tuple, WALK: gl.constexpr) -> gl.tensor:
+def job_count(jobs: gl.tuple, CONFIG: gl.constexpr) -> gl.tensor:
     """This program's, with each key head apart. `jobs` is the step's description and their span in it."""
-    total = gl.load(jobs[1] + 1) * WALK.kv_heads
+    total = gl.load(jobs[1] + 1) * CONFIG.kv_heads
     deals = total // gl.num_programs(0)
     return deals + (_dealt(deals) < total).to(gl.int32)
 
 
 @gluon.jit
-def read_job(jobs: gl.tuple, deal: gl.tensor, WALK: gl.constexpr) -> gl.tuple:
+def read_job(jobs: gl.tuple, deal: gl.tensor, CONFIG: gl.constexpr) -> gl.tuple:
     """Its key head, first lane, number of lanes, position shift, block table and number of key tiles."""
     step, job_span = jobs
     number = _dealt(deal)
-    job = step + gl.load(job_span) + number // WALK.kv_heads * FIELDS
+    job = step + gl.load(job_span) + number // CONFIG.kv_heads * FIELDS
     table, tiles = step + gl.load(job + 3), gl.cdiv(gl.load(job + 5), TILE)
     gl.assume(tiles > 0)
-    return number % WALK.kv_heads, gl.load(job), gl.load(job + 1), gl.load(job + 2), table, tiles
+    return number % CONFIG.kv_heads, gl.load(job), gl.load(job + 1), gl.load(job + 2), table, tiles
 
 
 @gluon.jit
@@ -46,10 +46,10 @@ def make_ones() -> Shared:
 
 
 @gluon.jit
-def lane_positions(first_lane: gl.tensor, shift: gl.tensor, WALK: gl.constexpr) -> gl.tuple:
+def lane_positions(first_lane: gl.tensor, shift: gl.tensor, CONFIG: gl.constexpr) -> gl.tuple:
     """Each lane's position, and the first one's."""
     lanes = first_lane + gl.arange(0, LANES, gl.SliceLayout(1, sums_layout(LANES, TILE, 4)))
-    return lanes // WALK.group + shift, first_lane // WALK.group + shift
+    return lanes // CONFIG.group + shift, first_lane // CONFIG.group + shift
 
 
 @gluon.jit

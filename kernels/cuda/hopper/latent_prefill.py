@@ -37,7 +37,14 @@ from samebits.kernels.cuda.hopper.pipeline import (
     sums_layout,
 )
 from samebits.kernels.cuda.launch import Constants, follow_previous, launch
-from samebits.kernels.cuda.softmax_walk import LOWEST, ONES, TILE, Walk, cache_row, merge_factors
+from samebits.kernels.cuda.paged_attention import (
+    LOWEST,
+    ONES,
+    TILE,
+    AttentionConfig,
+    cache_row,
+    merge_factors,
+)
 
 _STAGES = gl.constexpr(2)
 # What the scorer hands over for each lane with a tile. The last three are set where a chunk or a job ends.
@@ -68,14 +75,14 @@ def _fetch(
     jobs: gl.tuple,
     query_ring: gl.tuple,
     key_ring: gl.tuple,
-    WALK: gl.constexpr,
+    CONFIG: gl.constexpr,
 ) -> None:
     turn = 0
-    for deal in range(job_count(jobs, WALK)):
-        _, first_lane, _, _, table, tiles = read_job(jobs, deal, WALK)
+    for deal in range(job_count(jobs, CONFIG)):
+        _, first_lane, _, _, table, tiles = read_job(jobs, deal, CONFIG)
         _ask(queries, first_lane, 0, query_ring, deal)
         for tile in range(tiles):
-            _ask(cache, cache_row(table, tile * TILE, WALK), WALK.size, key_ring, turn)
+            _ask(cache, cache_row(table, tile * TILE, CONFIG), CONFIG.size, key_ring, turn)
             turn += 1
 
 
@@ -91,7 +98,7 @@ def _score(
     key_ring: gl.tuple,
     handover: gl.tuple,
     ones: Shared,
-    WALK: gl.constexpr,
+    CONFIG: gl.constexpr,
 ) -> None:
     factors, weighed = handover
     scored: gl.constexpr = sums_layout(LANES, TILE, 4)
@@ -99,9 +106,9 @@ def _score(
     lowest = gl.full([LANES], LOWEST, gl.float32, gl.SliceLayout(1, scored))
     no_totals = gl.zeros([LANES, ONES], gl.float32, counted)
     turn = 0
-    for deal in range(job_count(jobs, WALK)):
-        _, first_lane, _, shift, _, tiles = read_job(jobs, deal, WALK)
-        positions = lane_positions(first_lane, shift, WALK)
+    for deal in range(job_count(jobs, CONFIG)):
+        _, first_lane, _, shift, _, tiles = read_job(jobs, deal, CONFIG)
+        positions = lane_positions(first_lane, shift, CONFIG)
         state_top, state_totals, top, totals = lowest, no_totals, lowest, no_totals
         await_turn(query_ring[2], deal)
         for tile in range(tiles):
@@ -176,18 +183,18 @@ def _merge(sums: gl.tuple, state: gl.tensor, begun: gl.tensor, factors: gl.tuple
 
 
 @gluon.jit
-def _copy_out(state: gl.tensor, out: gl.tensor, lane_count: gl.tensor, WALK: gl.constexpr) -> None:
+def _copy_out(state: gl.tensor, out: gl.tensor, lane_count: gl.tensor, CONFIG: gl.constexpr) -> None:
     layout: gl.constexpr = gl.BlockedLayout([1, 8], [8, 4], [8, 1], [1, 0])
-    width: gl.constexpr = _strip_width(WALK.size)
+    width: gl.constexpr = _strip_width(CONFIG.size)
     lanes = row_numbers(LANES, layout)
-    out += lanes * WALK.size + column_numbers(width, layout)
+    out += lanes * CONFIG.size + column_numbers(width, layout)
     tl.debug_barrier()  # other threads wrote the state
     strips: gl.tuple = ()
-    for strip in gl.static_range(WALK.size // width):
+    for strip in gl.static_range(CONFIG.size // width):
         strips += (
             gl.load(state + strip * LANES * width + _strip_places(width, layout), cache_modifier=".cg"),
         )
-    for strip in gl.static_range(WALK.size // width):
+    for strip in gl.static_range(CONFIG.size // width):
         gl.store(out + strip * width, strips[strip].to(gl.bfloat16), lanes < lane_count)
     tl.debug_barrier()
 
@@ -199,17 +206,17 @@ def _mix(
     handover: gl.tuple,
     states: gl.tensor,
     out: gl.tensor,
-    WALK: gl.constexpr,
+    CONFIG: gl.constexpr,
 ) -> None:
     factors, weighed = handover
-    width: gl.constexpr = _strip_width(WALK.size)
+    width: gl.constexpr = _strip_width(CONFIG.size)
     no_sums = gl.zeros([LANES, width], gl.float32, sums_layout(LANES, width, 8))
-    state = states + gl.program_id(0) * (LANES * WALK.size)
+    state = states + gl.program_id(0) * (LANES * CONFIG.size)
     turn = 0
-    for deal in range(job_count(jobs, WALK)):
-        _, first_lane, lane_count, _, _, tiles = read_job(jobs, deal, WALK)
+    for deal in range(job_count(jobs, CONFIG)):
+        _, first_lane, lane_count, _, _, tiles = read_job(jobs, deal, CONFIG)
         for start in range(0, tiles, CHUNK_TILES):
-            sums = (no_sums,) * (WALK.size // width)
+            sums = (no_sums,) * (CONFIG.size // width)
             count = gl.minimum(tiles - start, CHUNK_TILES)
             for tile in range(count):
                 await_turn(weighed, turn + tile)
@@ -221,7 +228,7 @@ def _mix(
             scale = _lane_factors(factors, turn - 1, _SCALE, no_sums)
             announce(key_ring[3], turn - 1)
             _merge(sums, state, start > 0, (a, b, scale))
-        _copy_out(state, out + first_lane.to(gl.int64) * WALK.size, lane_count, WALK)
+        _copy_out(state, out + first_lane.to(gl.int64) * CONFIG.size, lane_count, CONFIG)
 
 
 @gluon.jit
@@ -239,7 +246,7 @@ def _prefill_latents(
     job_span: gl.tensor,
     states: gl.tensor,
     out: gl.tensor,
-    WALK: gl.constexpr,
+    CONFIG: gl.constexpr,
 ) -> None:
     asked, cache, jobs = (queries, rotated_queries), (latents, rotated_keys), (step, job_span)
     query_ring, key_ring, ones = _ring(asked, 1), _ring(cache, _STAGES), make_ones()
@@ -249,9 +256,9 @@ def _prefill_latents(
     follow_previous()
     gl.warp_specialize(
         [
-            (_score, (jobs, query_ring, key_ring, handover, ones, WALK)),
-            (_mix, (jobs, key_ring, handover, states, out, WALK)),
-            (_fetch, (asked, cache, jobs, query_ring, key_ring, WALK)),
+            (_score, (jobs, query_ring, key_ring, handover, ones, CONFIG)),
+            (_mix, (jobs, key_ring, handover, states, out, CONFIG)),
+            (_fetch, (asked, cache, jobs, query_ring, key_ring, CONFIG)),
         ],
         worker_num_warps=[8, 1],
         worker_num_regs=[192, 24],
@@ -265,10 +272,10 @@ def prefill_latents(
     jobs: tuple[Tensor, Tensor],
     states: Tensor,
     out: Tensor,
-    walk: Walk,
+    config: AttentionConfig,
 ) -> None:
     """Run whole jobs of 64 lanes. `states` has room for the fp32 sums of each program."""
-    assert states.numel() >= programs * walk.lanes * walk.size
-    asked = [describe(part.flatten(0, 1), [walk.lanes, part.shape[-1]]) for part in queries]
-    tiles = [describe(cache, [KEY_TILE, width]) for width in (walk.size, walk.extra)]
-    launch(_prefill_latents, (programs,), *asked, *tiles, *jobs, states, out, Constants(walk), maxnreg=128)
+    assert states.numel() >= programs * config.lanes * config.size
+    asked = [describe(part.flatten(0, 1), [config.lanes, part.shape[-1]]) for part in queries]
+    tiles = [describe(cache, [KEY_TILE, width]) for width in (config.size, config.extra)]
+    launch(_prefill_latents, (programs,), *asked, *tiles, *jobs, states, out, Constants(config), maxnreg=128)

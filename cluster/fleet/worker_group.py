@@ -1,0 +1,271 @@
+"""One life of the ranks that share collectives: a replica, or with EP all of them."""
+
+import asyncio
+import logging
+import os
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import msgspec
+import ray
+from ray.exceptions import RayError
+
+from samebits.cluster.fleet.actor import Launch, RankActor, WorkerLocation, node_address
+from samebits.cluster.fleet.sockets import FrontSockets
+from samebits.cluster.fleet.watchdog import Watchdog
+from samebits.cluster.options.fleet import FleetOptions
+from samebits.cluster.routing import wire
+from samebits.cluster.routing.replica import Replica, Worker
+from samebits.cluster.runtime.placement import Placement
+from samebits.errors import StartupError
+from samebits.workers.config import EngineConfig
+from samebits.workers.messages import Checkpoint, EngineInfo
+from samebits.workers.parallel.rank_info import RankInfo
+
+logger = logging.getLogger(__name__)
+
+# The nodes of a standing Ray do not have the front's environment.
+_PASSED_ON = ("VLLM_ALLREDUCE_USE_SYMM_MEM", "HF_HUB_OFFLINE", "NCCL_DEBUG", "OMP_WAIT_POLICY")
+
+
+@dataclass(kw_only=True)
+class FleetContext:
+    """What all the groups of a cluster share."""
+
+    config: EngineConfig
+    model_name: str
+    options: FleetOptions
+    placement: Placement
+    updates: tuple[Checkpoint, ...] = ()  # what leads from the model's weights to the ones served
+    after_steps: Callable[[], None] = lambda: None
+    said: set[str] = field(default_factory=set)  # ranks all say the same as they start; it is logged once
+
+
+class WorkerGroup:
+    """Ray starts and watches the actors. No Ray call is on the path of a token."""
+
+    def __init__(self, context: FleetContext, replicas: list[Replica]) -> None:
+        self.replicas = replicas
+        self.locations: list[WorkerLocation] = []
+        self.updates = context.updates  # those that it starts with
+        self._context = context
+        self._replica_size = context.config.tensor_parallel_size
+        self._size = len(replicas) * self._replica_size
+        self._on_cpu = context.placement.resources.resource == "CPU"
+        self._watchdog = Watchdog(self._size, context.options.hang_timeout, on_cpu=self._on_cpu)
+        self._sockets = FrontSockets(node_address())
+        self._actors: list[Any] = []
+        self._tasks: list[asyncio.Task[None]] = []
+        self._threads: list[int] = []
+        self._infos: dict[int, EngineInfo] = {}
+        self._first_steps: dict[int, wire.Step] = {}
+        self._serving = False
+        self._messages = 0
+        # None marks the end.
+        self._weights_reports: asyncio.Queue[wire.WeightsReport | None] = asyncio.Queue()
+        self._asking = False
+        self._settled, self._ended, self._explained = asyncio.Event(), asyncio.Event(), asyncio.Event()
+        self._cause = ""
+        self._traceback: str | None = None
+
+    async def start(self, predecessors: list[WorkerLocation]) -> list[EngineInfo]:
+        """Each rank's facts, once it has loaded the model and passed its self-test."""
+        for work in (self._sockets.welcome(self._size), self._listen(), self._guard()):
+            self._spawn(work)
+        self._spawn(self._launch(predecessors))
+        await self._settled.wait()
+        if self._ended.is_set():
+            raise StartupError(await self.cause())
+        return [self._infos[rank] for rank in range(self._size)]
+
+    def admit(self) -> None:
+        self._serving = True
+        for index, replica in enumerate(self.replicas):
+            leader = index * self._replica_size
+            workers = [self._worker(rank) for rank in range(leader, leader + self._replica_size)]
+            replica.open(partial(self._send, leader), workers, self._infos[leader].cache_blocks)
+            replica.absorb(self._first_steps[leader])
+
+    @property
+    def serving(self) -> bool:
+        return self._serving and not self._ended.is_set()
+
+    def gather_json(self, orders: wire.Orders) -> None:
+        """Every replica."""
+        if len(self.replicas) > 1:
+            self._messages += 1
+            orders = msgspec.structs.replace(orders, number=self._messages)
+        for leader in range(0, self._size, self._replica_size):
+            self._sockets.send(leader, orders)
+
+    async def ask(self, orders: wire.Orders) -> list[wire.WeightsReport] | None:
+        """Each replica's report, or None if the group has ended. Like loading, it has no time limit."""
+        self.gather_json(orders)
+        self._asking = True
+        reports: list[wire.WeightsReport] = []
+        while not self._ended.is_set() and len(reports) < len(self.replicas):
+            if report := await self._weights_reports.get():
+                reports.append(report)
+        self._asking = False
+        return reports if len(reports) == len(self.replicas) else None
+
+    async def ended(self) -> str:
+        """The first sign of the end. `cause` may know better."""
+        await self._ended.wait()
+        return self._cause
+
+    async def cause(self) -> str:
+        """When a rank dies, its peers' collectives fail before Ray says so. The death is the cause."""
+        if self._traceback is not None and self._size > 1:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._explained.wait(), 1)
+        if self._traceback is not None:
+            logger.error("%s", self._traceback.rstrip())
+        return self._cause
+
+    def close(self) -> None:
+        self._serving = False
+        self._ended.set()
+        self._weights_reports.put_nowait(None)
+        for task in self._tasks:
+            task.cancel()
+        self._sockets.close()
+        for actor in self._actors if ray.is_initialized() else []:
+            ray.kill(actor)
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        self._tasks.append(asyncio.create_task(work))
+        self._tasks[-1].add_done_callback(self._check)
+
+    def _check(self, task: asyncio.Task[None]) -> None:
+        if not task.cancelled() and (error := task.exception()):
+            logger.error("The front failed at a worker's message.", exc_info=error)
+            self._end(f"The front lost track of replica {self.replicas[0].rank}.")
+
+    def _end(self, cause: str, traceback: str | None = None) -> None:
+        if not self._ended.is_set() or (self._traceback is not None and traceback is None):
+            self._cause, self._traceback = cause, traceback
+        if traceback is None:
+            self._explained.set()
+        self._serving = False
+        self._ended.set()
+        self._settled.set()
+        self._weights_reports.put_nowait(None)
+
+    async def _launch(self, predecessors: list[WorkerLocation]) -> None:
+        placement = self._context.placement
+        for replica in self.replicas:
+            self._actors += placement.start_actors(replica.rank, RankActor)
+        joining = [actor.join.remote(self._sockets.credentials, n) for n, actor in enumerate(self._actors)]
+        self.locations = await asyncio.gather(*map(self._outcome, range(self._size), joining))
+        self._threads = [placement.threads(where.node_id, where.cores) for where in self.locations]
+        for rank, actor in enumerate(self._actors):
+            self._spawn(self._outcome(rank, actor.run.remote(self._launch_of(rank, predecessors))))
+
+    async def _outcome(self, rank: int, call: Any) -> Any:
+        """A call that fails ends the group, and never returns."""
+        try:
+            if not isinstance(result := await call, str):
+                return result
+            self._end(result)
+        except RayError as error:
+            if rank < len(self.locations):
+                self._end(f"{self._name(rank)} died. It crashed, was killed or ran out of memory.")
+            else:
+                self._end(f"Ray could not start a worker. Is samebits installed on every node? {error}")
+        raise asyncio.CancelledError
+
+    def _launch_of(self, rank: int, predecessors: list[WorkerLocation]) -> Launch:
+        context, here, first = self._context, self.locations[rank], self.locations[0]
+        environment = {name: os.environ[name] for name in _PASSED_ON if name in os.environ}
+        environment["OMP_NUM_THREADS"] = str(self._threads[rank])
+        index, tp_rank = divmod(rank, self._replica_size)
+        rank_info = RankInfo(self.replicas[index].rank, tp_rank, first.host, first.port)
+        if here.gpu is not None:
+            # Ray shows an actor its own GPU alone, and ranks must see each other's to map their memory.
+            neighbours = (other.gpu for other in self.locations if other.node_id == here.node_id)
+            gpus = list(dict.fromkeys(filter(None, neighbours)))
+            environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+            rank_info = replace(rank_info, gpu=gpus.index(here.gpu), shares_gpu=context.options.share_gpu)
+        config = replace(context.config, device="cpu") if self._on_cpu else context.config
+        local = [earlier for earlier in predecessors if earlier.node_id == here.node_id]
+        return Launch(config, context.model_name, rank_info, environment, local, self.updates)
+
+    def _send(self, leader: int, orders: wire.Orders) -> None:
+        if len(self.replicas) == 1:
+            self._sockets.send(leader, orders)
+            return
+        # Replicas that share their experts step together, so a message to one must wake them all.
+        orders.number = number = self._messages + 1
+        self._sockets.send(leader, orders)
+        self._messages = number
+        for other in range(0, self._size, self._replica_size):
+            if other != leader:
+                self._sockets.send(other, wire.Orders(number=number))
+
+    async def _listen(self) -> None:
+        while True:
+            for report in await self._sockets.receive():
+                self._watchdog.heard(report.rank)
+                self._hear(report)
+            self._context.after_steps()
+            await asyncio.sleep(0)  # `receive` does not yield while there is a backlog
+
+    def _hear(self, report: wire.Report) -> None:
+        match report:
+            case wire.Step(rank) if self._serving:
+                self._watchdog.stepped()
+                self.replicas[rank // self._replica_size].absorb(report)
+            case wire.Step(rank):
+                self._first_steps[rank] = report
+            case wire.WeightsReport():
+                self._weights_reports.put_nowait(report)
+            case wire.Heartbeat(computing=True):
+                self._watchdog.computed()
+            case wire.LogLine(rank, level, text):
+                self._log(rank, level, text)
+            case wire.Ready(rank, info):
+                self._infos[rank] = info
+            case wire.Failed(rank, reason, traceback):
+                self._end(f"{self._name(rank)} stopped. {reason}" if self._serving else reason, traceback)
+        if len(self._infos) == self._size and len(self._first_steps) == len(self.replicas):
+            self._settled.set()
+
+    def _log(self, rank: int, level: int, text: str) -> None:
+        if rank not in self._infos:
+            if text not in self._context.said:
+                self._context.said.add(text)
+                logger.log(level, "%s", text)
+        elif rank % self._replica_size == 0:  # a replica's other ranks repeat their leader
+            logger.log(level, "Replica %d: %s", self.replicas[rank // self._replica_size].rank, text)
+
+    async def _guard(self) -> None:
+        remedy = "It is taken to hang (see --hang-timeout)."
+        while not self._ended.is_set():
+            await asyncio.sleep(wire.HEARTBEAT_SECONDS)
+            self._watchdog.tick()
+            if (rank := self._watchdog.silent_rank(loading=self._asking or not self._serving)) is not None:
+                self._end(f"{self._name(rank)} has fallen silent. {remedy}")
+            elif self._watchdog.stuck(owing=any(replica.load for replica in self.replicas)):
+                self._end(f"A step of replica {self.replicas[0].rank} makes no progress. {remedy}")
+
+    def _name(self, rank: int) -> str:
+        name = f"A worker of replica {self.replicas[rank // self._replica_size].rank}"
+        if rank < len(self.locations):
+            name += f" (pid {self.locations[rank].pid} on {self.locations[rank].host})"
+        return name
+
+    def _worker(self, rank: int) -> Worker:
+        where, info = self.locations[rank], self._infos[rank]
+        return Worker(
+            pid=where.pid,
+            node=where.host,
+            device=info.device,
+            all_reduce=info.all_reduce,
+            gpu=where.gpu,
+            threads=self._threads[rank],
+            weight_bytes=info.weight_bytes,
+        )

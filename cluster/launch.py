@@ -1,0 +1,63 @@
+"""The start that every way in shares: check and fetch the model, then start its replicas."""
+
+import logging
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, closing
+from dataclasses import dataclass, replace
+
+from samebits.cluster.fleet.control import Control
+from samebits.cluster.fleet.supervisor import Supervisor
+from samebits.cluster.http.frontend import Frontend
+from samebits.cluster.options.combined import Options
+from samebits.cluster.requests.intake import Intake, load_intake
+from samebits.cluster.routing.router import Router
+from samebits.workers.checkpoints.locate import locate
+from samebits.workers.config import EngineConfig
+from samebits.workers.models.layouts import check_layout
+from samebits.workers.models.spec import read_spec
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Prepared:
+    options: Options
+    located: EngineConfig
+    intake: Intake
+
+
+def prepare(options: Options) -> Prepared:
+    """Needs no Ray, so what can be refused is refused quickly, and a download shows its progress here."""
+    config = options.engine
+    folder = locate(config.model, weights=False)
+    check_layout(config, read_spec(folder))
+    intake = load_intake(str(folder), options.front)
+    if config.load_format != "dummy":
+        folder = locate(config.model, weights=True)
+    return Prepared(options, replace(config, model=str(folder)), intake)
+
+
+@asynccontextmanager
+async def open_cluster(prepared: Prepared) -> AsyncIterator[Control]:
+    """Starts the replicas on the Ray that this process is connected to, and stops them on leaving."""
+    config, fleet = prepared.located, prepared.options.fleet
+    with closing(Supervisor(config, prepared.options.engine.model, fleet)) as supervisor:
+        info = await supervisor.start()
+        with closing(Router(supervisor.replicas, info, fleet, config.enable_prefix_caching)) as router:
+            supervisor.keep(router)
+            if config.data_parallel_size > 1 and config.invariant and fleet.invariant_routing == "rank0":
+                logger.info(
+                    "Invariant requests go to DP rank 0. All %d replicas give the same bits, so "
+                    "--invariant-routing spread can use them all.",
+                    config.data_parallel_size,
+                )
+            yield Control(router, supervisor)
+
+
+@asynccontextmanager
+async def open_frontend(prepared: Prepared) -> AsyncIterator[Frontend]:
+    async with open_cluster(prepared) as control:
+        model, front = prepared.options.engine.model, prepared.options.front
+        yield Frontend(
+            model=model, front=front, intake=prepared.intake, router=control.router, control=control
+        )

@@ -1,0 +1,1 @@
+"""What a user can set. This imports neither FastAPI nor Ray."""

@@ -1,0 +1,133 @@
+"""Prompts and parameters become checked requests, each with the answer that will collect its updates."""
+
+import itertools
+import logging
+import operator
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from samebits.cluster.assistant.tools import Tool, ToolChoice, tool_use
+from samebits.cluster.assistant.turn import Turn, thinking_after
+from samebits.cluster.options.front import FrontOptions
+from samebits.cluster.receipts.receipt import blank_receipt, scored
+from samebits.cluster.requests.answer import Answer
+from samebits.cluster.requests.defaults import read_defaults
+from samebits.cluster.requests.grammars import build_grammar
+from samebits.cluster.requests.params import SamplingParams, cache_salt, kept_tokens, resolve, stop_strings
+from samebits.cluster.text.chat import ChatTemplate, Message, load_chat_template
+from samebits.cluster.text.tokenizer import Prompt, Tokenizer
+from samebits.errors import RequestError
+from samebits.workers.checkpoints.locate import locate
+from samebits.workers.messages import EngineInfo, Request, Sampling
+from samebits.workers.validation import check_request
+
+logger = logging.getLogger(__name__)
+
+
+class Intake:
+    """Any thread may call it. `context`, where given, refuses a text far too long without tokenizing it."""
+
+    def __init__(self, folder: Path | None, front: FrontOptions | None = None) -> None:
+        """Without the model's folder there is no tokenizer, and prompts must be token ids."""
+        self._front = front = front or FrontOptions()
+        self._defaults = read_defaults(folder, front)
+        self._default_max_tokens: int | None = self._defaults.pop("max_new_tokens", None)
+        self.tokenizer: Tokenizer | None = None
+        self.template: ChatTemplate | None = None
+        if folder is not None and not front.skip_tokenizer_init:
+            self.tokenizer = Tokenizer(folder)
+            self.template = load_chat_template(folder, self.tokenizer, front)
+        if front.tool_call_parser and self.template and "tools" not in self.template.source:
+            logger.warning(
+                "The chat template never shows the model its tools. Give one with --chat-template."
+            )
+        self._request_ids = itertools.count()
+
+    def default_params(self, **given: Any) -> SamplingParams:
+        """The model's own defaults, under what is given."""
+        return SamplingParams(**self._defaults | given)
+
+    def prompt(
+        self,
+        given: str | Iterable[int],
+        add_special_tokens: bool = True,
+        *,
+        offsets: bool = False,
+        context: int | None = None,
+    ) -> Prompt:
+        if isinstance(given, str):
+            return self.need_tokenizer("prompt").encode(given, add_special_tokens, offsets, context)
+        try:
+            return Prompt(list(map(operator.index, given)))
+        except TypeError:
+            raise RequestError(
+                "A prompt must be a string or a list of integer token ids.", "prompt"
+            ) from None
+
+    def chat_prompt(
+        self,
+        messages: Sequence[Message],
+        add_generation_prompt: bool,
+        variables: Mapping[str, Any] | None,
+        *,
+        tools: Sequence[Tool] | None = None,
+        tool_choice: ToolChoice = "none",
+        parallel_tool_calls: bool = True,
+        continue_final_message: bool = False,
+        add_special_tokens: bool = False,  # the template has written them
+        context: int | None = None,
+    ) -> Prompt:
+        tokenizer, front = self.need_tokenizer("messages"), self._front
+        if self.template is None:
+            raise RequestError(
+                "This model has no chat template. Give one with --chat-template, or send a plain prompt.",
+                "messages",
+            )
+        calls = tool_use(tools or (), tool_choice, parallel_tool_calls, front.tool_call_parser)
+        variables = {**front.default_chat_template_kwargs, **(variables or {})}
+        if tools:
+            variables["tools"] = tools
+        text = self.template.render(messages, add_generation_prompt, variables, continue_final_message)
+        turn = Turn(thinking_after(text) if front.reasoning_parser else "never", calls)
+        return replace(tokenizer.encode(text, add_special_tokens, context=context), turn=turn)
+
+    def open(
+        self, prompts: Sequence[Prompt], params: Sequence[SamplingParams], info: EngineInfo
+    ) -> list[list[Answer]]:
+        """The choices of each prompt. One bad prompt refuses them all, before any has been started."""
+        opened = []
+        grammars: dict[tuple[int, int], str | None] = {}  # prompts mostly share their parameters
+        for index, (prompt, its_params) in enumerate(zip(prompts, params, strict=True)):
+            if (kept := kept_tokens(its_params, info)) and kept < len(prompt.token_ids):
+                prompt = Prompt(prompt.token_ids[-kept:], turn=prompt.turn)
+            if (key := (id(its_params), id(prompt.turn))) not in grammars:
+                grammars[key] = build_grammar(its_params.structured_outputs, prompt.turn, self.tokenizer)
+            token_ids = prompt.token_ids
+            samplings = resolve(its_params, len(token_ids), info, grammars[key], self._default_max_tokens)
+            try:
+                check_request(token_ids, samplings[0], info)
+            except RequestError as error:
+                if len(prompts) == 1:
+                    raise
+                raise RequestError(f"The prompt at index {index}: {error}", error.param) from None
+            opened.append([self._answer(prompt, its_params, each, info) for each in samplings])
+        return opened
+
+    def _answer(self, prompt: Prompt, params: SamplingParams, sampling: Sampling, info: EngineInfo) -> Answer:
+        blank = None
+        if params.return_receipt:
+            blank = blank_receipt(prompt.token_ids, sampling, stop_strings(params), info)
+            sampling = scored(sampling)
+        request = Request(next(self._request_ids), prompt.token_ids, sampling, (), cache_salt(params))
+        return Answer(request, prompt, params, self.tokenizer, blank)
+
+    def need_tokenizer(self, param: str | None) -> Tokenizer:
+        if self.tokenizer is None:
+            raise RequestError("There is no tokenizer (--skip-tokenizer-init). Send token ids.", param)
+        return self.tokenizer
+
+
+def load_intake(model: str, front: FrontOptions) -> Intake:
+    return Intake(locate(model, weights=False), front)

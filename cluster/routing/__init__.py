@@ -1,0 +1,1 @@
+"""Which replica gets a request, and what the front and a replica say to each other."""

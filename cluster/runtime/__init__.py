@@ -1,0 +1,1 @@
+"""Ray itself: connecting to it, embedding one, and placing ranks on it."""

@@ -1,0 +1,98 @@
+"""Room on the Ray cluster: a placement group for each replica, with a bundle for each of its ranks."""
+
+import asyncio
+import logging
+import os
+import time
+from typing import Any
+
+import ray
+from ray._private.state import available_resources_per_node
+from ray.util.placement_group import PlacementGroup
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from samebits.cluster.runtime.resources import Nodes, resources_for
+from samebits.errors import StartupError
+from samebits.workers.config import EngineConfig
+
+logger = logging.getLogger(__name__)
+
+# Ray's figures lag and change, so the strategy of a request that stays pending is chosen again.
+_RECONSIDER_SECONDS = 5
+
+
+class Placement:
+    def __init__(self, config: EngineConfig, share_gpu: bool) -> None:
+        self.resources = resources_for(config, share_gpu, list(_total().values()), _free())
+        self._size = config.tensor_parallel_size
+        self._held: dict[int, PlacementGroup] = {}  # by DP rank
+        self._nodes: dict[int, list[str]] = {}  # kept while a replica restarts, since it will be back
+
+    async def reserve(self, replica: int, patience: float) -> None:
+        """On one node if any has the room."""
+        bundles: list[dict[str, float]] = [{self.resources.resource: self.resources.amount}] * self._size
+        began, strategy, announced = time.monotonic(), None, False
+        while True:
+            if not ray.is_initialized():  # Ray would start a new cluster, with its own defaults
+                raise StartupError("Ray was shut down while samebits was using it.")
+            fits = max(self.resources.room(_free()), default=0) >= self._size
+            if strategy != (strategy := "STRICT_PACK" if fits else "PACK"):
+                self.release(replica)
+                self._held[replica] = ray.util.placement_group(bundles, strategy)
+            if nodes := await _granted(self._held[replica]):
+                self._nodes[replica] = nodes
+                return
+            amount = self._size * self.resources.amount
+            need = f"Replica {replica} needs {amount:g} free {self.resources.resource}s"
+            if time.monotonic() - began > patience:
+                raise StartupError(
+                    f"{need}, and Ray has not found them in {patience:g} s. Stop what holds them (see "
+                    "`ray status`), or add nodes."
+                )
+            if not announced:
+                logger.info("%s, and waits for Ray to find them.", need)
+                announced = True
+
+    def release(self, replica: int) -> None:
+        if (held := self._held.pop(replica, None)) is not None and ray.is_initialized():
+            ray.util.remove_placement_group(held)
+
+    def start_actors(self, replica: int, actor_class: type) -> list[Any]:
+        gpus = self.resources.amount if self.resources.resource == "GPU" else 0
+        actor: Any = ray.remote(actor_class)
+        held = self._held[replica]
+        return [
+            actor.options(
+                num_cpus=0 if gpus else self.resources.amount,
+                num_gpus=gpus,
+                scheduling_strategy=PlacementGroupSchedulingStrategy(held, bundle),
+            ).remote()
+            for bundle in range(self._size)
+        ]
+
+    def threads(self, node_id: str, usable_cores: int) -> int:
+        """A node's cores are divided between its ranks."""
+        # In a process that Ray started, this variable is Ray's own choice and not the user's.
+        if (given := os.environ.get("OMP_NUM_THREADS", "")).isdigit() and "RAY_RAYLET_PID" not in os.environ:
+            return max(1, int(given))
+        cores = min(usable_cores, int(_total().get(node_id, {}).get("CPU", 0)) or usable_cores)
+        return max(1, cores // sum(nodes.count(node_id) for nodes in self._nodes.values()))
+
+
+async def _granted(request: PlacementGroup) -> list[str] | None:
+    """Each bundle's node."""
+    deadline = time.monotonic() + _RECONSIDER_SECONDS
+    while time.monotonic() < deadline and ray.is_initialized():
+        if (entry := ray.util.placement_group_table(request))["state"] == "CREATED":
+            return list(entry["bundles_to_node_id"].values())
+        await asyncio.sleep(0.05)
+    return None
+
+
+def _total() -> dict[str, dict[str, float]]:
+    nodes = ray.nodes()  # type: ignore[no-untyped-call]
+    return {node["NodeID"]: node["Resources"] for node in nodes if node["Alive"]}
+
+
+def _free() -> Nodes:
+    return list(available_resources_per_node().values())  # type: ignore[no-untyped-call]

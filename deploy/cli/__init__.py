@@ -1,0 +1,5 @@
+"""The `samebits` command."""
+
+from samebits.deploy.cli.commands import main
+
+__all__ = ["main"]

@@ -1,0 +1,1 @@
+"""`LLM`: generation from Python, in this process or on Ray."""

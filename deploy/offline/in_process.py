@@ -1,0 +1,82 @@
+"""How an `LLM` of one rank runs: it steps an engine on the caller's thread."""
+
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from samebits.cluster.options.combined import Options
+from samebits.cluster.requests.answer import Answer
+from samebits.cluster.requests.intake import load_intake
+from samebits.errors import SamebitsError
+from samebits.workers.checkpoints.locate import checkpoint_at
+from samebits.workers.checkpoints.named import NamedTensors, on_host
+from samebits.workers.engine import Engine
+
+
+class InProcess:
+    def __init__(self, options: Options) -> None:
+        self.intake = load_intake(options.engine.model, options.front)
+        self._engine = Engine(options.engine)
+        self.info = self._engine.info
+        self._intact = True  # false once a write of weights has broken off
+
+    def run(self, answers: list[Answer], one_finished: Callable[[], object]) -> None:
+        engine = self._usable_engine()
+        running: dict[int, Answer] = {}
+        with _deferred_interrupt() as interrupts:
+            try:
+                for answer in answers:
+                    answer.fingerprint = engine.info.fingerprint
+                    engine.add(answer.request)
+                    running[answer.request.id] = answer
+                while running and not interrupts:
+                    for update in engine.step():
+                        if update.id in running and running[update.id].absorb(update):
+                            del running[update.id]
+                            one_finished()
+                            if update.finish_reason is None:
+                                engine.abort(update.id)
+            finally:
+                for request_id in running:
+                    engine.abort(request_id)
+
+    def update_weights(self, weights: str | os.PathLike[str] | NamedTensors) -> None:
+        engine = self._usable_engine()
+        if isinstance(weights, str | os.PathLike):
+            engine.stage_weights(checkpoint_at(weights))
+        else:
+            engine.stage_weights(dict(on_host(weights)))
+        with _deferred_interrupt():
+            self._intact = False
+            engine.commit_weights()
+            self.info, self._intact = engine.info, True
+
+    def reset_prefix_cache(self) -> None:
+        self._usable_engine().reset_prefix_cache()
+
+    def close(self) -> None:
+        self._engine.close()
+
+    def _usable_engine(self) -> Engine:
+        if not self._intact:
+            raise SamebitsError("A weight update broke off halfway. Close this LLM and make a new one.")
+        return self._engine
+
+
+@contextmanager
+def _deferred_interrupt() -> Iterator[list[int]]:
+    """Notes Ctrl-C and raises it on leaving, because in mid-step it would leave the engine half updated."""
+    interrupts: list[int] = []
+    on_main_thread = threading.current_thread() is threading.main_thread()
+    if not on_main_thread or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        yield interrupts
+        return
+    signal.signal(signal.SIGINT, lambda number, _: interrupts.append(number))
+    try:
+        yield interrupts
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+    if interrupts:
+        raise KeyboardInterrupt

@@ -1,0 +1,167 @@
+"""Generation from Python, without a server."""
+
+import logging
+import os
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Protocol, Self, cast
+
+from tqdm import tqdm
+
+from samebits.cluster.assistant.tools import Tool
+from samebits.cluster.options.combined import Options, from_keywords
+from samebits.cluster.requests.answer import Answer
+from samebits.cluster.requests.intake import Intake
+from samebits.cluster.requests.params import SamplingParams
+from samebits.cluster.text.chat import Message
+from samebits.cluster.text.tokenizer import Prompt
+from samebits.deploy.offline.outputs import RequestOutput, request_output
+from samebits.errors import RequestError, SamebitsError
+from samebits.workers.messages import EngineInfo
+
+if TYPE_CHECKING:
+    from samebits.workers.checkpoints.named import NamedTensors
+
+logger = logging.getLogger(__name__)
+
+PromptInput = str | Mapping[str, Any]
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+class Host(Protocol):
+    intake: Intake
+    info: EngineInfo
+
+    def run(self, answers: list[Answer], one_finished: Callable[[], object]) -> None: ...
+
+    def update_weights(self, weights: "str | os.PathLike[str] | NamedTensors") -> None: ...
+
+    def reset_prefix_cache(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
+def open_host(options: Options) -> Host:
+    """One rank needs no Ray, and several need no torch in this process."""
+    if options.engine.tensor_parallel_size * options.engine.data_parallel_size == 1:
+        from samebits.deploy.offline.in_process import InProcess
+
+        return InProcess(options)
+    from samebits.deploy.offline.on_cluster import OnCluster
+
+    return OnCluster(options)
+
+
+class LLM:
+    """A model without a server. `options` are the command line's flags, as keywords."""
+
+    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        host = open_host(from_keywords(os.fspath(model), **options))
+        self.info: EngineInfo = host.info
+        self._intake = host.intake
+        self._host: Host | None = host
+        self._turn = threading.Lock()  # the engine has one caller at a time
+
+    def generate(
+        self,
+        prompts: PromptInput | Sequence[PromptInput],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+    ) -> list[RequestOutput]:
+        """A prompt is a string or `{"prompt_token_ids": [...]}`. Results come in the prompts' order."""
+        several = isinstance(prompts, Iterable) and not isinstance(prompts, str | Mapping)
+        listed = prompts if several else [prompts]
+        return self._answer([self._prompt(given) for given in listed], sampling_params, use_tqdm)
+
+    def chat(
+        self,
+        messages: Sequence[Message] | Sequence[Sequence[Message]],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        tools: Sequence[Tool] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """Answers one conversation, or each of a list of them."""
+        several = bool(messages) and all(isinstance(item, list | tuple) for item in messages)
+        conversations = cast(Sequence[Sequence[Message]], messages if several else [messages])
+        prompts = [
+            self._intake.chat_prompt(
+                conversation,
+                add_generation_prompt,
+                chat_template_kwargs,
+                tools=tools,
+                continue_final_message=continue_final_message,
+            )
+            for conversation in conversations
+        ]
+        return self._answer(prompts, sampling_params, use_tqdm)
+
+    def update_weights(self, weights: "str | os.PathLike[str] | NamedTensors") -> str | None:
+        """From a checkpoint's folder, or from all or some of its tensors by name. Returns the fingerprint.
+
+        After a RequestError, the old weights are still in place.
+        """
+        with self._turn:
+            host = self._live_host()
+            try:
+                host.update_weights(weights)
+            finally:  # Ctrl-C lets a write finish
+                self.info = host.info
+            return self.info.fingerprint
+
+    def reset_prefix_cache(self) -> None:
+        with self._turn:
+            self._live_host().reset_prefix_cache()
+
+    def close(self) -> None:
+        """Frees the weights and the cache."""
+        with self._turn:
+            if self._host is not None:
+                self._host.close()
+                self._host = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _live_host(self) -> Host:
+        if self._host is None:
+            raise SamebitsError("This LLM was closed. Make a new one.")
+        return self._host
+
+    def _prompt(self, given: object) -> Prompt:
+        match given:
+            case {"prompt_token_ids": token_ids}:
+                return self._intake.prompt(token_ids)
+            case str(text) | {"prompt": str(text)}:
+                return self._intake.prompt(text)
+        raise RequestError('A prompt must be a string or {"prompt_token_ids": [...]}.', "prompt")
+
+    def _answer(self, prompts: list[Prompt], params: Params, use_tqdm: bool) -> list[RequestOutput]:
+        if not isinstance(params, Sequence):
+            params = [params or self._intake.default_params()] * len(prompts)
+        if not all(isinstance(each, SamplingParams) for each in params):
+            raise RequestError(
+                "sampling_params must be a SamplingParams or a list of them.", "sampling_params"
+            )
+        if len(params) != len(prompts):
+            raise RequestError(
+                f"There are {len(prompts)} prompts and {len(params)} sampling parameters. "
+                "Give one for all, or one for each."
+            )
+        opened = self._intake.open(prompts, params, self.info)
+        answers = [answer for choices in opened for answer in choices]
+        # tqdm's None shows the bar on a terminal only.
+        progress = tqdm(total=len(answers), unit="answer", leave=False, disable=None if use_tqdm else True)
+        with progress, self._turn:
+            self._live_host().run(answers, progress.update)
+        for answer in answers:
+            if answer.error:
+                logger.error("An answer ended with finish_reason 'error': %s", answer.error)
+        return [request_output(choices, self._intake.tokenizer) for choices in opened]

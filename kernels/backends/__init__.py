@@ -1,0 +1,1 @@
+"""Which attention backends there are, and how one is chosen."""

@@ -1,0 +1,157 @@
+"""Pauses and the two phases, with replicas that only record their orders."""
+
+import asyncio
+from dataclasses import replace
+
+import httpx
+import pytest
+
+from samebits.cluster.fleet.control import Control
+from samebits.cluster.fleet.weight_update import update_weights
+from samebits.cluster.http.app import Frontend, create_app
+from samebits.cluster.options.front import FrontOptions
+from samebits.cluster.requests.handle import UnavailableError
+from samebits.cluster.requests.intake import Intake
+from samebits.cluster.routing import wire
+from samebits.errors import RequestError
+from samebits.workers.messages import Checkpoint
+from tests.support.recording_cluster import Cluster, in_a_loop
+
+NEW = Checkpoint("/new")
+
+
+class Controlled(Cluster):
+    def __init__(self, size, **options):
+        super().__init__(size, "old", **options)
+        self.control = Control(self.router, self)
+
+    async def update_weights(self, checkpoint, obsolete):
+        assert not any(replica.load for replica in self.replicas)
+        return replace(self.router.info, fingerprint="new")
+
+
+async def still_pending(task):
+    done, _ = await asyncio.wait([task], timeout=0.05)
+    return not done
+
+
+@in_a_loop
+async def test_a_pause_lets_open_requests_finish_and_keeps_new_ones_beyond_any_deadline():
+    cluster = Controlled(1, replica_wait=0)
+    first = cluster.submit()
+    pause = asyncio.create_task(cluster.control.pause(abort=False))
+    assert await still_pending(pause)
+    second = cluster.submit()
+    cluster.step(first, last=True)
+    await pause
+    placed = asyncio.create_task(second.placed())
+    assert await still_pending(placed)
+    cluster.router.check_health()
+    cluster.control.resume()
+    await placed
+    assert cluster.replicas[0].handles == [second]
+
+
+@in_a_loop
+async def test_an_answer_that_waits_for_a_failover_ends_on_the_old_weights():
+    cluster = Controlled(1)
+    cluster.step(first := cluster.submit())
+    cluster.crash(0)
+    update = asyncio.create_task(cluster.control.update_weights(NEW))
+    assert await still_pending(update)
+    second = cluster.submit()
+    cluster.start(0)
+    assert await still_pending(update)
+    assert cluster.replicas[0].handles == [first]
+    cluster.step(first, last=True)
+    assert await update == "new"
+    assert [handle.answers[0].fingerprint for handle in (first, second)] == ["old", "new"]
+
+
+@in_a_loop
+async def test_an_update_goes_on_without_its_caller_and_leaves_a_pause_in_force():
+    cluster = Controlled(1)
+    first = cluster.submit()
+    update = asyncio.create_task(cluster.control.update_weights(NEW))
+    assert await still_pending(update)
+    update.cancel()
+    await cluster.control.pause(abort=True)
+    second, cluster.updates = cluster.submit(), ()
+    await cluster.control.needed()
+    assert (cluster.router.info.fingerprint, first.over, second.begun) == ("new", True, False)
+
+
+@in_a_loop
+async def test_an_abort_keeps_the_tokens_so_far_also_during_a_failover():
+    cluster = Controlled(1)
+    cluster.step(handle := cluster.submit(choices=2), token=7)
+    cluster.crash(0)
+    await cluster.control.pause(abort=True)
+    await handle.finished()
+    assert [(each.token_ids, each.finish_reason) for each in handle.answers] == [
+        ([7], "abort"),
+        ([], "abort"),
+    ]
+    cluster.start(0)
+    assert cluster.replicas[0].load == 0
+
+
+@in_a_loop
+async def test_a_shutdown_ends_a_pause():
+    cluster = Controlled(1, drain_timeout=0)
+    await cluster.control.pause(abort=False)
+    handle = cluster.submit()
+    await cluster.router.drain()
+    assert handle.begun
+
+
+@in_a_loop
+async def test_the_routes_need_the_flag_and_the_key():
+    async def post(route, **options):
+        cluster, front = Controlled(1), FrontOptions(**{"api_key": None} | options)
+        parts = {"intake": Intake(None), "router": cluster.router, "control": cluster.control}
+        transport = httpx.ASGITransport(create_app(Frontend(model="m", front=front, **parts)))
+        async with httpx.AsyncClient(transport=transport, base_url="http://test") as client:
+            return await client.post(route)
+
+    for route in ("/pause", "/resume", "/update_weights", "/reset_prefix_cache"):
+        response = await post(route)
+        assert (response.status_code, "--enable-weight-updates" in response.text) == (404, True)
+        assert (await post(route, enable_weight_updates=True, api_key="key")).status_code == 401
+    reply = (await post("/pause", enable_weight_updates=True)).json()
+    assert reply == {"paused": True, "system_fingerprint": "old"}
+
+
+class Answering:
+    """A group that gives these reports in turn. None is its death."""
+
+    def __init__(self, *reports):
+        self.reports, self.wrote = list(reports), False
+
+    async def ask(self, orders):
+        self.wrote |= orders.commit
+        report = self.reports.pop(0)
+        return report and [wire.WeightsReport(0, *report)]
+
+
+@pytest.mark.parametrize(
+    ("report", "error", "message"),
+    [
+        ((None, "It is damaged."), RequestError, "It is damaged"),
+        (("other",), RequestError, "different ones in /new"),
+        (None, UnavailableError, "lost during the check"),
+    ],
+)
+def test_no_group_writes_unless_all_agree(report, error, message):
+    groups = [Answering(("new",)), Answering(report)]
+    with pytest.raises(error, match=message):
+        asyncio.run(update_weights(groups, NEW))
+    assert not any(group.wrote for group in groups)
+
+
+def test_an_update_counts_if_any_group_survives_the_write():
+    assert (
+        asyncio.run(update_weights([Answering(("new",), None), Answering(("new",), ("new",))], NEW)) == "new"
+    )
+    with pytest.raises(UnavailableError, match="restart with the old weights"):
+        asyncio.run(update_weights([Answering(("new",), None)], NEW))

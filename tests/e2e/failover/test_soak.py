@@ -1,0 +1,7 @@
+from tests.support.soak import soak
+
+
+def test_a_short_soak_loses_nothing_and_changes_nothing(standing_ray):
+    figures, wrong = soak(seconds=10, seed=1, environment=standing_ray.environment)
+    assert not wrong, figures
+    assert all(figures[name] for name in ("streamed", "whole", "left", "bad", "failovers")), figures

@@ -1,0 +1,55 @@
+"""Answers that a GPU gave, recomputed to the bit. tests/support/record_answers.py writes them."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.support import record_answers
+from tests.support.checkpoints import FAMILIES
+from tests.support.recording import compute
+
+ANSWERS = Path(__file__).with_name("answers")
+NAMES = ["smollm2", *FAMILIES]
+
+
+def read(name):
+    recorded = json.loads((ANSWERS / f"{name}.json").read_text())
+    assert recorded["device"].startswith("NVIDIA H100") and recorded["graph_replays"] > 0
+    return recorded
+
+
+def check(recorded, **options):
+    fingerprint, answers, stats = compute(recorded["model"], recorded["waves"], **options)
+    assert fingerprint == recorded["fingerprint"], "the weights, the model's config or the arithmetic changed"
+    assert answers == recorded["answers"]
+    return stats
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_cpu_computes_the_recorded_bits(name):
+    check(read(name), device="cpu")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("eager", [False, True])
+@pytest.mark.parametrize("name", NAMES)
+def test_a_gpu_computes_the_recorded_bits(name, eager):
+    stats = check(read(name), device="cuda", enforce_eager=eager)
+    assert (stats.graph_replays == 0) == eager
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_control_stock_kernels_compute_other_bits(name):
+    recorded = read(name)
+    _, answers, _ = compute(name, recorded["waves"], device="cpu", invariant=False)
+    assert answers != recorded["answers"]
+
+
+def test_the_recorder_refuses_a_cpu(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(SystemExit):
+        record_answers.main([str(tmp_path)])
+    assert "needs a GPU" in capsys.readouterr().err
+    assert not list(tmp_path.iterdir())

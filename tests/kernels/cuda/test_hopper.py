@@ -1,0 +1,131 @@
+"""What only the Gluon kernels can get wrong: their rings of buffers, their early start and their dealing."""
+
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import globaltimer
+
+from samebits.kernels.attention.base import AttentionShape
+from samebits.kernels.cpu.kernels import CpuKernels
+from samebits.kernels.cuda.candidates import candidates
+from samebits.kernels.cuda.kernels import CudaKernels
+from samebits.kernels.cuda.launch import hardware, launch, pass_through
+from samebits.kernels.cuda.tiles import Product, Tile, read_table
+from samebits.kernels.interface import NO_EXPERT
+from tests.support import kernel_cases
+from tests.support.bits import assert_same_bits
+
+pytestmark = pytest.mark.gpu
+
+CPU = CpuKernels(torch.device("cpu"))
+# More steps than any ring has buffers, and a partial one at the end.
+DEEP = 2576
+
+
+class OneTile(CudaKernels):
+    def __init__(self, tile):
+        super().__init__(torch.device("cuda"))
+        self.tile = tile
+
+    def multiply(self, product, tokens, run):
+        return run(self.tile)
+
+
+@pytest.fixture
+def launched(monkeypatch):
+    """The names of the kernels that ran, so that no test passes on the portable ones."""
+    if not hardware().has_gluon:
+        pytest.skip("This GPU, or this Triton, does not run the Gluon kernels.")
+    names, run = set(), triton.JITFunction.run
+
+    def note(kernel, *arguments, **options):
+        names.add(kernel.__name__)
+        return run(kernel, *arguments, **options)
+
+    monkeypatch.setattr(triton.JITFunction, "run", note)
+    return names
+
+
+def streamed_tiles():
+    for fp8 in (False, True):
+        found = [tile for tokens in (1, 16, 64, 256) for tile in candidates(Product(1, 1, fp8=fp8), tokens)]
+        found += [tile for product, tiles in read_table().items() if product.fp8 == fp8 for tile in tiles]
+        for tile in dict.fromkeys(replace(tile, prefetch=1) for tile in found if tile.streamed):
+            name = f"{tile.tokens}x{tile.rows}x{tile.depth}-{tile.warps}-{tile.stages}{'-fp8' * fp8}"
+            yield pytest.param(tile, fp8, id=name)
+
+
+@pytest.mark.parametrize(("tile", "fp8"), list(streamed_tiles()))
+def test_every_tile_gives_the_bits_of_the_cpu(launched, tile, fp8):
+    def products(kernels):
+        make = kernel_cases.Inputs(kernels)
+        for columns in (DEEP, 48):
+            x = make.normal(tile.tokens + 3, columns, spread=4)
+            yield kernels.linear(x, make.matrix(272, columns, fp8=fp8), torch.float32)
+            yield kernels.gated_linear(x, make.matrix(2 * 144, columns, fp8=fp8))
+
+    kernel_cases.assert_agree(products(OneTile(tile)), products(CPU))
+    assert launched == {"_streamed"}
+
+
+@triton.jit
+def copy_late(source, target, COUNT: tl.constexpr):
+    """Admits the next kernel a fifth of a second before it writes, as a very slow router would."""
+    pass_through()
+    start = globaltimer()
+    while globaltimer() - start < 200_000_000:
+        pass
+    tl.store(target + tl.arange(0, COUNT), tl.load(source + tl.arange(0, COUNT)))
+
+
+@triton.jit
+def copy_early(source, target, COUNT: tl.constexpr):
+    """Shows what a kernel reads before it waits."""
+    seen = tl.load(source + tl.arange(0, COUNT), volatile=True)
+    tl.store(target + tl.arange(0, COUNT), seen)
+    pass_through()
+
+
+@pytest.mark.parametrize("columns", [DEEP, 192])
+@pytest.mark.parametrize(("rows", "fp8"), [(64, False), (32, False), (32, True)])
+def test_a_wrong_guess_of_the_expert_changes_nothing(launched, rows, fp8, columns):
+    stale, chosen = [[0, 1, 2, 3], [NO_EXPERT, 99, 1, 0]], [[3, 1, NO_EXPERT, 0], [2, 2, 0, 0]]
+    present = torch.tensor(chosen) != NO_EXPERT
+
+    def prepare(kernels):
+        make = kernel_cases.Inputs(kernels)
+        x, weight = make.normal(2, columns), make.matrix(4, 2 * 80, columns, fp8=fp8)
+        ids = make.place(chosen, torch.int32)
+        return ids, partial(kernels.expert_gated_linear, x, weight, kernels.group(ids, 4))
+
+    tile = Tile(8, rows, 128, rows // 16, 4, swapped=True, tma=True, prefetch=1, streamed=True)
+    ids, product = prepare(OneTile(tile))
+    late, seen = ids.clone(), ids.clone()
+    for first in (chosen, stale):  # the first round compiles, and guesses right
+        ids.copy_(torch.tensor(first))
+        launch(copy_late, (1,), late, ids, 8)
+        launch(copy_early, (1,), ids, seen, 8)
+        assert_same_bits(product().cpu()[present], prepare(CPU)[1]()[present])
+        assert seen.tolist() == first
+    assert "_streamed_by_slot" in launched
+
+
+@pytest.mark.parametrize(
+    ("shape", "block_size"),
+    [
+        (AttentionShape(1, 24, 8, 64, 0.12), 128),
+        (AttentionShape(1, 16, 2, 128, 0.09), 64),
+        (AttentionShape(1, 16, 1, 64, 0.07, 512), 64),
+        (AttentionShape(1, 10, 1, 64, 0.07, 256), 128),
+        (AttentionShape(1, 10, 1, 64, 0.07, 128), 64),
+        (AttentionShape(1, 10, 1, 64, 0.07, 64), 64),
+    ],
+)
+def test_a_prompt_of_three_chunks_and_more_jobs_than_processors(launched, shape, block_size):
+    attend = partial(kernel_cases.attention, shape=shape, block_size=block_size, prompt=1100)
+    kernel_cases.assert_agree(attend(CudaKernels(torch.device("cuda"))), attend(CPU))
+    assert ("_prefill_latents" if shape.uses_mla else "_prefill_heads") in launched

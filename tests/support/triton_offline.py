@@ -1,0 +1,72 @@
+"""Triton without a GPU: a driver that names a target, so that kernels compile and never launch.
+
+`python -m tests.support.triton_offline CAPABILITY FOLDER [portable]` summarises each kernel.
+"""
+
+import json
+import sys
+from pathlib import Path
+
+import torch
+import triton
+import triton.language as tl
+from triton.backends.compiler import GPUTarget
+
+SHARED_BYTES = {80: 166912, 89: 101376, 90: 232448, 100: 232448}
+
+
+class AbsentGpu:
+    def __init__(self, capability):
+        self.capability = capability
+        self.utils = self
+
+    def get_current_target(self):
+        return GPUTarget("cuda", self.capability, 32)
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+    def get_device_properties(self, device):
+        return {"multiprocessor_count": 132, "max_shared_mem": SHARED_BYTES[self.capability]}
+
+
+def compile_instead_of_launching(capability):
+    """Returns the dictionary that compiled kernels will be added to."""
+    triton.runtime.driver.set_active(AbsentGpu(capability))
+    compiled, run = {}, triton.JITFunction.run
+
+    def compile_only(self, *arguments, grid, warmup, **options):
+        kernel = run(self, *arguments, grid=grid, warmup=True, **options)
+        compiled[kernel.hash] = kernel
+
+    triton.JITFunction.run = compile_only
+    return compiled
+
+
+@triton.jit
+def careless_divide(x):
+    """The control: Triton's own divide is approximate."""
+    tl.store(x, 3.0 / tl.load(x))
+
+
+def main(capability, folder, portable):
+    from samebits.kernels.cuda.kernels import CudaKernels
+    from samebits.kernels.cuda.launch import Hardware
+    from tests.support.kernel_cases import CASES
+
+    if portable:
+        Hardware.has_gluon = False
+    compiled = compile_instead_of_launching(capability)
+    for case in CASES.values():
+        case(CudaKernels(torch.device("cpu")))
+    careless_divide[(1,)](torch.ones(1))
+    for key, kernel in compiled.items():
+        summary = {"name": kernel.name, "shared": kernel.metadata.shared, "ptx": kernel.asm["ptx"]}
+        (folder / f"{key}.json").write_text(json.dumps(summary))
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), Path(sys.argv[2]), "portable" in sys.argv[3:])

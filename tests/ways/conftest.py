@@ -1,8 +1,0 @@
-import pytest
-
-
-@pytest.fixture
-def quiet_cli(monkeypatch):
-    """For `cli.main` in this process: it leaves logging alone, and sees no key."""
-    monkeypatch.setattr("samebits.deploy.cli._log_to_stderr", lambda: None)
-    monkeypatch.delenv("VLLM_API_KEY", raising=False)

@@ -1,1 +1,0 @@
-from tests.training.conftest import one_thread  # noqa: F401
