@@ -3,8 +3,8 @@
 import gc
 from collections.abc import Sequence
 from concurrent import futures
-from contextlib import suppress
 from dataclasses import replace
+from typing import assert_never
 
 import torch
 
@@ -12,7 +12,17 @@ from samebits.errors import RequestError
 from samebits.workers.config import EngineConfig
 from samebits.workers.execution.runner import PendingStep
 from samebits.workers.grammars import Grammars
-from samebits.workers.messages import Checkpoint, Commit, EngineStats, Release, Request, ResetCache, Update
+from samebits.workers.messages import Checkpoint, EngineStats, Request, Update
+from samebits.workers.orders import (
+    Abort,
+    Add,
+    CommitWeights,
+    GrammarReady,
+    Order,
+    ResetCache,
+    StageWeights,
+    WeightOrder,
+)
 from samebits.workers.parallel.rank_info import RankInfo
 from samebits.workers.scheduling.blocks import BlockPool
 from samebits.workers.scheduling.scheduler import Caching, Scheduler
@@ -82,15 +92,15 @@ class Engine:
         self.scheduler.add(
             request, None if request.sampling.grammar is None else self._grammars.start(request)
         )
-        self.lockstep.note(request)
+        self.lockstep.note(Add(request))
 
     def abort(self, request_id: int) -> None:
         """The request gets no further update. An id that is not open is ignored."""
         self.scheduler.abort(request_id)
-        self.lockstep.note(request_id)
+        self.lockstep.note(Abort(request_id))
 
     def heard(self, number: int) -> None:
-        """With EP, call this for each numbered message to the group, after its adds and aborts."""
+        """With EP, call this for each numbered message to the group, before its orders."""
         self.lockstep.heard(number)
 
     def reset_prefix_cache(self) -> None:
@@ -105,7 +115,7 @@ class Engine:
         replica, each time after `heard`.
         """
         if isinstance(source, Checkpoint):
-            self._settle(source)
+            self._settle(StageWeights(source))
         else:
             assert self.lockstep.ranks.everyone.size == 1, "the other ranks do not have these tensors"
             self._settle()
@@ -113,11 +123,14 @@ class Engine:
 
     def commit_weights(self) -> None:
         """Write the staged weights in place. If that fails, the engine can only be closed."""
-        self._settle(Commit())
-        self._commit()
+        self._settle(CommitWeights())
+        self.scheduler.pool.forget()
+        self.info = replace(self.info, fingerprint=self._weights.commit())
 
-    def _settle(self, order: Checkpoint | Commit | None = None) -> None:
+    def _settle(self, order: WeightOrder | None = None) -> None:
         """Bring every rank of the group to rest after the same step, and then pass on the order."""
+        if self.lockstep.follows:  # its leader has done that
+            return
         if self.scheduler.busy:
             raise RequestError("Weights cannot change while requests are open. Finish or abort them.")
         while self.busy:
@@ -126,29 +139,37 @@ class Engine:
             self.lockstep.note(order)
             self.lockstep.wake_followers()
 
-    def _commit(self) -> None:
-        self.scheduler.pool.forget()
-        self.info = replace(self.info, fingerprint=self._weights.commit())
+    def execute(self, order: Order) -> str | None:
+        """A weight order gives the new weights' fingerprint. A refusal is a RequestError."""
+        match order:
+            case Add(request):
+                self.add(request)
+            case Abort(request_id):
+                self.abort(request_id)
+            case GrammarReady(request_id):
+                self.scheduler.release(request_id)
+                self.lockstep.note(order)
+            case ResetCache():
+                self.reset_prefix_cache()
+            case StageWeights(checkpoint):
+                return self.stage_weights(checkpoint)
+            case CommitWeights():
+                self.commit_weights()
+                return self.info.fingerprint
+            case _:
+                assert_never(order)
+        return None
 
     def follow(self) -> None:
         """What a rank other than its replica's leader does, until the leader closes."""
         for orders in self.lockstep.orders():
             for order in orders:
-                match order:
-                    case Request():
-                        self.add(order)
-                    case Release():
-                        self.scheduler.release(order.id)
-                    case ResetCache():
-                        self.reset_prefix_cache()
-                    case Checkpoint():
-                        with suppress(RequestError):  # the leader has the same refusal
-                            self._weights.stage(order)
-                    case Commit():
-                        self._commit()
-                    case _:
-                        self.abort(order)
-            if not (orders and isinstance(orders[-1], Checkpoint | Commit)):  # these come in place of a step
+                try:
+                    self.execute(order)
+                except RequestError:
+                    if not isinstance(order, StageWeights):  # which the leader has refused too
+                        raise
+            if not (orders and isinstance(orders[-1], WeightOrder)):  # these come in place of a step
                 self._step()
 
     def step(self) -> list[Update]:
@@ -181,8 +202,7 @@ class Engine:
             futures.wait(compiling.values(), _IDLE_SECONDS, futures.FIRST_COMPLETED)
         for request_id, compiled in compiling.items():
             if compiled.done():
-                self.scheduler.release(request_id)
-                self.lockstep.note(Release(request_id))
+                self.execute(GrammarReady(request_id))
 
     def close(self) -> None:
         """Give back the device's memory. The engine cannot be used afterwards."""

@@ -46,28 +46,11 @@ class Request:
 
 
 @dataclass(frozen=True, slots=True)
-class Release:
-    """From a replica's leader to its other ranks: this request's grammar is compiled, so queue it now."""
-
-    id: int
-
-
-@dataclass(frozen=True, slots=True)
 class Checkpoint:
-    """New weights in a folder. As an order: read and check them all, and write none yet."""
+    """New weights in a folder."""
 
     folder: str
     partial: bool = False  # it holds named tensors, perhaps only some, and no configuration
-
-
-@dataclass(frozen=True, slots=True)
-class Commit:
-    """An order to write the weights that were checked last."""
-
-
-@dataclass(frozen=True, slots=True)
-class ResetCache:
-    """An order to drop the prefix cache."""
 
 
 @dataclass(slots=True)  # not frozen, which would make it three times as slow to build

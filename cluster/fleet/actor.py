@@ -19,6 +19,7 @@ from samebits.cluster.routing import wire
 from samebits.errors import RequestError, SamebitsError
 from samebits.workers.config import EngineConfig
 from samebits.workers.messages import Checkpoint, Update
+from samebits.workers.orders import Add, StageWeights, WeightOrder
 from samebits.workers.parallel.rank_info import RankInfo
 
 if TYPE_CHECKING:
@@ -103,27 +104,24 @@ class RankActor:
             while line.has_orders:
                 self._obey(engine, line.receive())
 
-    def _obey(self, engine: "Engine", orders: wire.Orders) -> None:
-        for request in orders.add:
+    def _obey(self, engine: "Engine", message: wire.Message) -> None:
+        line = self._line
+        if message.number is not None:
+            engine.heard(message.number)
+        for order in message.orders:
             try:
-                engine.add(request)
+                fingerprint = engine.execute(order)
             except RequestError as error:
-                refusal = Update(request.id, finish_reason="error", error=str(error))
-                self._line.send(wire.Step(self._line.rank, [refusal], engine.stats))
-        for request_id in orders.abort:
-            engine.abort(request_id)
-        if orders.number is not None:
-            engine.heard(orders.number)
-        if orders.reset_cache:
-            engine.reset_prefix_cache()
-        if orders.stage is not None:
-            try:
-                self._line.send(wire.WeightsReport(self._line.rank, engine.stage_weights(orders.stage)))
-            except RequestError as error:
-                self._line.send(wire.WeightsReport(self._line.rank, None, str(error)))
-        if orders.commit:
-            engine.commit_weights()
-            self._line.send(wire.WeightsReport(self._line.rank, engine.info.fingerprint))
+                if isinstance(order, Add):
+                    refusal = Update(order.request.id, finish_reason="error", error=str(error))
+                    line.send(wire.Step(line.rank, [refusal], engine.stats))
+                elif isinstance(order, StageWeights):
+                    line.send(wire.WeightsReport(line.rank, None, str(error)))
+                else:
+                    raise
+            else:
+                if isinstance(order, WeightOrder):
+                    line.send(wire.WeightsReport(line.rank, fingerprint))
 
     def _send_heartbeats(self, step_clock: int) -> NoReturn:
         used = 0.0

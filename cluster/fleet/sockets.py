@@ -53,9 +53,9 @@ class FrontSockets:
             caller, *_ = await self._orders.recv_multipart()
             self._orders_now.send_multipart([caller, b""])
 
-    def send(self, rank: int, orders: wire.Orders) -> None:
+    def send(self, rank: int, message: wire.Message) -> None:
         if not self._orders.closed:  # its shadow would not know
-            self._orders_now.send_multipart([b"%d" % rank, wire.encode(orders)])
+            self._orders_now.send_multipart([b"%d" % rank, wire.encode_message(message)])
 
     async def receive(self) -> Iterator[wire.Report]:
         """One report and the backlog behind it, so that a front that is behind writes larger pieces."""
@@ -111,8 +111,8 @@ class RankSockets:
     def has_orders(self) -> bool:
         return bool(self._orders.poll(0))
 
-    def receive(self) -> wire.Orders:
-        return wire.decode_orders(self._orders.recv())
+    def receive(self) -> wire.Message:
+        return wire.decode_message(self._orders.recv())
 
     def wait_until_broken(self) -> None:
         self._breaks.poll()

@@ -13,12 +13,12 @@ from samebits.cluster.fleet.weight_update import update_weights
 from samebits.cluster.fleet.worker_group import FleetContext, WorkerGroup
 from samebits.cluster.options.fleet import FleetOptions
 from samebits.cluster.requests.handle import RequestHandle
-from samebits.cluster.routing import wire
 from samebits.cluster.routing.replica import Replica, State
 from samebits.cluster.runtime.placement import Placement
 from samebits.errors import StartupError
 from samebits.workers.config import EngineConfig
 from samebits.workers.messages import Checkpoint, EngineInfo
+from samebits.workers.orders import ResetCache
 
 logger = logging.getLogger(__name__)
 
@@ -84,7 +84,7 @@ class Supervisor:
 
     def reset_prefix_caches(self) -> None:
         for group in self._serving():
-            group.gather_json(wire.Orders(reset_cache=True))
+            group.broadcast(ResetCache())
 
     def close(self) -> None:
         for keeper in self._keepers:

@@ -7,6 +7,7 @@ from samebits.cluster.requests.handle import UnavailableError
 from samebits.cluster.routing import wire
 from samebits.errors import RequestError
 from samebits.workers.messages import Checkpoint
+from samebits.workers.orders import CommitWeights, StageWeights, WeightOrder
 
 
 async def update_weights(groups: list[WorkerGroup], checkpoint: Checkpoint) -> str | None:
@@ -17,7 +18,7 @@ async def update_weights(groups: list[WorkerGroup], checkpoint: Checkpoint) -> s
     if not groups:
         raise UnavailableError("The old weights stay: no replica is up. Try again later.")
     fingerprints = set()
-    for reports in await _ask(groups, wire.Orders(stage=checkpoint)):
+    for reports in await _ask(groups, StageWeights(checkpoint)):
         if reports is None:
             raise UnavailableError("The old weights stay: a worker was lost during the check. Try again.")
         for report in reports:
@@ -30,10 +31,10 @@ async def update_weights(groups: list[WorkerGroup], checkpoint: Checkpoint) -> s
             "Give every node the same copy.",
             "weights",
         )
-    if not any(await _ask(groups, wire.Orders(commit=True))):
+    if not any(await _ask(groups, CommitWeights())):
         raise UnavailableError("Every replica was lost during the write. They restart with the old weights.")
     return fingerprints.pop()
 
 
-async def _ask(groups: list[WorkerGroup], orders: wire.Orders) -> list[list[wire.WeightsReport] | None]:
-    return await asyncio.gather(*(group.ask(orders) for group in groups))
+async def _ask(groups: list[WorkerGroup], order: WeightOrder) -> list[list[wire.WeightsReport] | None]:
+    return await asyncio.gather(*(group.ask(order) for group in groups))

@@ -3,13 +3,12 @@
 import asyncio
 import logging
 import os
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-import msgspec
 import ray
 from ray.exceptions import RayError
 
@@ -23,6 +22,7 @@ from samebits.cluster.runtime.placement import Placement
 from samebits.errors import StartupError
 from samebits.workers.config import EngineConfig
 from samebits.workers.messages import Checkpoint, EngineInfo
+from samebits.workers.orders import Order, WeightOrder
 from samebits.workers.parallel.rank_info import RankInfo
 
 logger = logging.getLogger(__name__)
@@ -93,17 +93,17 @@ class WorkerGroup:
     def serving(self) -> bool:
         return self._serving and not self._ended.is_set()
 
-    def gather_json(self, orders: wire.Orders) -> None:
-        """Every replica."""
+    def broadcast(self, order: Order) -> None:
+        """To every replica."""
+        number = None
         if len(self.replicas) > 1:
-            self._messages += 1
-            orders = msgspec.structs.replace(orders, number=self._messages)
+            self._messages = number = self._messages + 1
         for leader in range(0, self._size, self._replica_size):
-            self._sockets.send(leader, orders)
+            self._sockets.send(leader, wire.Message([order], number))
 
-    async def ask(self, orders: wire.Orders) -> list[wire.WeightsReport] | None:
+    async def ask(self, order: WeightOrder) -> list[wire.WeightsReport] | None:
         """Each replica's report, or None if the group has ended. Like loading, it has no time limit."""
-        self.gather_json(orders)
+        self.broadcast(order)
         self._asking = True
         reports: list[wire.WeightsReport] = []
         while not self._ended.is_set() and len(reports) < len(self.replicas):
@@ -194,17 +194,17 @@ class WorkerGroup:
         local = [earlier for earlier in predecessors if earlier.node_id == here.node_id]
         return Launch(config, context.model_name, rank_info, environment, local, self.updates)
 
-    def _send(self, leader: int, orders: wire.Orders) -> None:
+    def _send(self, leader: int, orders: Sequence[Order]) -> None:
         if len(self.replicas) == 1:
-            self._sockets.send(leader, orders)
+            self._sockets.send(leader, wire.Message(orders))
             return
         # Replicas that share their experts step together, so a message to one must wake them all.
-        orders.number = number = self._messages + 1
-        self._sockets.send(leader, orders)
+        number = self._messages + 1
+        self._sockets.send(leader, wire.Message(orders, number))
         self._messages = number
         for other in range(0, self._size, self._replica_size):
             if other != leader:
-                self._sockets.send(other, wire.Orders(number=number))
+                self._sockets.send(other, wire.Message([], number))
 
     async def _listen(self) -> None:
         while True:

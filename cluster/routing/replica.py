@@ -1,7 +1,7 @@
 """The front's record of one DP rank: its state, and the answers that it owes. It outlasts restarts."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
@@ -9,6 +9,7 @@ from samebits.cluster.requests.answer import Answer
 from samebits.cluster.requests.handle import RequestHandle
 from samebits.cluster.routing import wire
 from samebits.workers.messages import EngineStats, Request
+from samebits.workers.orders import Abort, Add, Order
 
 State = Literal["starting", "ready", "restarting", "failed"]
 
@@ -47,7 +48,7 @@ class Replica:
     def handles(self) -> list[RequestHandle]:
         return list(dict.fromkeys(handle for handle, _ in self._owed.values()))
 
-    def open(self, send: Callable[[wire.Orders], None], workers: list[Worker], cache_blocks: int) -> None:
+    def open(self, send: Callable[[Sequence[Order]], None], workers: list[Worker], cache_blocks: int) -> None:
         self.restarts += self.state == "restarting"
         self.state, self.failure, self.worked_at = "ready", "", time.monotonic()
         self._send, self.workers, self.cache_blocks = send, workers, cache_blocks
@@ -63,7 +64,7 @@ class Replica:
 
     def submit(self, handle: RequestHandle) -> None:
         unfinished = handle.unfinished()
-        self._send(wire.Orders(add=[_remainder(answer) for _, answer in unfinished]))
+        self._send([Add(_remainder(answer)) for _, answer in unfinished])
         for index, answer in unfinished:
             self._owed[answer.request.id] = handle, index
         self.requests_served += 1
@@ -71,7 +72,7 @@ class Replica:
 
     def abort(self, handle: RequestHandle) -> None:
         if ids := [answer.request.id for answer in handle.answers if self._owed.pop(answer.request.id, None)]:
-            self._send(wire.Orders(abort=ids))
+            self._send([Abort(each) for each in ids])
 
     def absorb(self, step: wire.Step) -> None:
         self.stats, self.worked_at = step.stats, time.monotonic()
@@ -83,9 +84,9 @@ class Replica:
             if handle.absorb(index, update):
                 del self._owed[update.id]
                 if update.finish_reason is None:
-                    stopped_here.append(update.id)
+                    stopped_here.append(Abort(update.id))
         if stopped_here:
-            self._send(wire.Orders(abort=stopped_here))
+            self._send(stopped_here)
 
     def describe(self) -> dict[str, Any]:
         return {

@@ -1,24 +1,25 @@
 """What the front and a rank say to each other: typed MessagePack, one message a step."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple, get_args
 
 import msgspec
 
-from samebits.workers.messages import Checkpoint, EngineInfo, EngineStats, Request, Update
+from samebits.workers.messages import EngineInfo, EngineStats, Update
+from samebits.workers.orders import Order
 
 HEARTBEAT_SECONDS = 0.5
 
 
-class Orders(msgspec.Struct, omit_defaults=True):
-    """The one message from the front. Where replicas share their experts, each gets every number."""
+# msgspec tells apart only its own structs, and the workers do without it. So each order carries its name.
+_ORDER_DECODERS = {kind.__name__: msgspec.msgpack.Decoder(kind) for kind in get_args(Order)}
 
-    add: list[Request] = []
-    abort: list[int] = []
+
+class Message(NamedTuple):
+    """From the front. Where replicas share their experts, each gets a message of every number."""
+
+    orders: Sequence[Order]
     number: int | None = None
-    reset_cache: bool = False
-    # The phases of a weight update. A replica answers either with a WeightsReport.
-    stage: Checkpoint | None = None
-    commit: bool = False
 
 
 class _Report(msgspec.Struct, tag=True):
@@ -35,7 +36,7 @@ class Step(_Report):
 
 
 class WeightsReport(_Report):
-    """The fingerprint of the new weights, or why they were refused."""
+    """The answer to a weight order: the new weights' fingerprint, or why they were refused."""
 
     fingerprint: str | None
     refusal: str | None = None
@@ -68,5 +69,14 @@ def _plain(value: Any) -> Any:
 
 
 encode = msgspec.msgpack.Encoder(enc_hook=_plain).encode
-decode_orders = msgspec.msgpack.Decoder(Orders).decode
+_decode_envelope = msgspec.msgpack.Decoder(tuple[list[tuple[str, msgspec.Raw]], int | None]).decode
 decode_report = msgspec.msgpack.Decoder(Report).decode
+
+
+def encode_message(message: Message) -> bytes:
+    return encode(([(type(order).__name__, order) for order in message.orders], message.number))
+
+
+def decode_message(data: bytes) -> Message:
+    named, number = _decode_envelope(data)
+    return Message([_ORDER_DECODERS[name].decode(order) for name, order in named], number)

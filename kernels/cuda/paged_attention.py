@@ -211,9 +211,8 @@ def attend(
         lanes = first_lane + tl.arange(0, CONFIG.lanes)
         active = tl.arange(0, CONFIG.lanes) < lane_count
         rows = lanes // CONFIG.group
-        heads = ((rows * CONFIG.kv_heads + kv_head) * CONFIG.group + lanes % CONFIG.group).to(tl.int64)[
-            :, None
-        ]
+        heads = (rows * CONFIG.kv_heads + kv_head) * CONFIG.group + lanes % CONFIG.group
+        heads = heads.to(tl.int64)[:, None]
         columns = tl.arange(0, CONFIG.padded_size)[None, :]
         inside = active[:, None] & (columns < CONFIG.size)
         query = tl.load(queries + heads * CONFIG.size + columns, inside, 0.0)

@@ -29,7 +29,7 @@ class Cluster:
 
     def start(self, rank):
         def send(orders):
-            self.orders[rank].append(wire.decode_orders(wire.encode(orders)))
+            self.orders[rank].append(wire.decode_message(wire.encode_message(wire.Message(orders))).orders)
 
         self.replicas[rank].open(send, [], engine_info().cache_blocks)
         self.router.dispatch()

@@ -16,6 +16,7 @@ from samebits.cluster.routing.replica import Replica
 from samebits.cluster.routing.router import Router
 from samebits.cluster.routing.wire import Step
 from samebits.workers.messages import EngineStats, TokenLogprobs, Update
+from samebits.workers.orders import Abort, Add
 from tests.support.info import engine_info
 
 EOS = 2
@@ -43,9 +44,10 @@ class ScriptedFront:
         self.replica.absorb(Step(0, updates, stats))
 
     def _hear(self, orders):
-        self.requests += orders.add
-        self.aborted += orders.abort
-        for request in orders.add if self.script is not None else ():
+        added = [order.request for order in orders if isinstance(order, Add)]
+        self.requests += added
+        self.aborted += [order.id for order in orders if isinstance(order, Abort)]
+        for request in added if self.script is not None else ():
             task = asyncio.create_task(self._speak(request, self.script[: request.sampling.max_tokens]))
             self._speaking.add(task)
             task.add_done_callback(self._speaking.discard)

@@ -10,7 +10,8 @@ from contextlib import contextmanager, suppress
 import torch
 
 from samebits.workers.execution.expert_steps import ExpertSteps
-from samebits.workers.execution.orders import Order, decode, encode
+from samebits.workers.execution.order_encoding import decode, encode
+from samebits.workers.orders import Order
 from samebits.workers.parallel.ranks import Ranks
 from samebits.workers.scheduling.batch import Batch
 
@@ -24,7 +25,8 @@ class Lockstep:
         self.ranks = ranks
         self.awake = False  # whether other replicas count on this one's next step
         self._steps = expert_steps if ranks.everyone.size > ranks.replica.size else None
-        self._has_followers = ranks.replica.size > 1 and ranks.replica.index == 0
+        self.follows = ranks.replica.index > 0
+        self._has_followers = ranks.replica.size > 1 and not self.follows
         self._unsent: list[bytes] = []
         self._heard = 0
         self._in_step = False  # stays set if a step raises
@@ -57,7 +59,7 @@ class Lockstep:
     def orders(self) -> Iterator[list[Order]]:
         """On a follower: sleeps until the leader steps, and gives what it did before. Ends when it closes."""
         replica = self.ranks.replica
-        assert replica.index > 0, "a leader follows nobody"
+        assert self.follows, "a leader follows nobody"
         while True:
             length, self._heard = replica.broadcast_(torch.zeros(2, dtype=torch.int64)).tolist()
             if length == _CLOSING:

@@ -120,7 +120,7 @@ def _merge(top: gl.tensor, totals: gl.tensor, held: Shared, begun: gl.tensor, ch
 
 
 @gluon.jit
-def _config(
+def _attend_tiles(
     query: gl.tensor,
     positions: gl.tuple,
     tiles: gl.tensor,
@@ -202,7 +202,7 @@ def _attend(
         staging.store(gl.load(queries + places, active, 0.0))
         query = staging.load(gl.DotOperandLayout(0, scored, 2))
         positions = lane_positions(first_lane, shift, CONFIG)
-        staging.store(_config(query, positions, tiles, ring, turn, ones, held, GROUP).to(gl.bfloat16))
+        staging.store(_attend_tiles(query, positions, tiles, ring, turn, ones, held, GROUP).to(gl.bfloat16))
         gl.store(out + places, staging.load(places.type.layout), active)
         turn += tiles
     if GROUP == 0:

@@ -15,6 +15,7 @@ from samebits.cluster.requests.intake import Intake
 from samebits.cluster.routing import wire
 from samebits.errors import RequestError
 from samebits.workers.messages import Checkpoint
+from samebits.workers.orders import CommitWeights
 from tests.support.recording_cluster import Cluster, in_a_loop
 
 NEW = Checkpoint("/new")
@@ -128,8 +129,8 @@ class Answering:
     def __init__(self, *reports):
         self.reports, self.wrote = list(reports), False
 
-    async def ask(self, orders):
-        self.wrote |= orders.commit
+    async def ask(self, order):
+        self.wrote |= order == CommitWeights()
         report = self.reports.pop(0)
         return report and [wire.WeightsReport(0, *report)]
 

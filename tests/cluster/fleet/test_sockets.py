@@ -9,6 +9,7 @@ from samebits.cluster.fleet import sockets
 from samebits.cluster.routing import wire
 from samebits.errors import StartupError
 from samebits.workers.messages import Request, Sampling
+from samebits.workers.orders import Abort, Add
 
 
 def test_only_a_rank_with_the_groups_key_is_heard(monkeypatch):
@@ -31,7 +32,7 @@ def test_only_a_rank_with_the_groups_key_is_heard(monkeypatch):
             rank.send(wire.Heartbeat(0, computing=True))
             assert list(await front.receive()) == [wire.Heartbeat(0, computing=True)]
             sampling = Sampling(max_tokens=3, seed=-(2**63), temperature=0.1, logit_bias=((4, -0.3),))
-            orders = wire.Orders([Request(1, [2, 3], sampling, answered=(4,))], [9], number=1)
+            orders = wire.Message([Add(Request(1, [2, 3], sampling, answered=(4,))), Abort(9)], number=1)
             front.send(0, orders)
             assert await asyncio.to_thread(rank.receive) == orders
         await asyncio.to_thread(rank.wait_until_broken)

@@ -6,6 +6,7 @@ import pytest
 
 from samebits.cluster.requests.handle import AnswerError, UnavailableError
 from samebits.errors import RequestError
+from samebits.workers.orders import Abort
 from tests.support.recording_cluster import Cluster, in_a_loop
 
 
@@ -54,13 +55,13 @@ async def test_only_what_is_missing_is_asked_of_the_next_replica():
     cluster.step(handle, 7, index=1)
     cluster.crash(0)
     [orders] = cluster.orders[1]
-    assert [(each.id, each.answered) for each in orders.add] == [
+    assert [(each.request.id, each.request.answered) for each in orders] == [
         (handle.answers[1].request.id, (6, 7)),
         (handle.answers[2].request.id, ()),
     ]
     assert (handle.rank, handle.holder, cluster.router.failovers) == (0, 1, 1)
     cluster.router.release(handle)
-    assert cluster.orders[1][-1].abort == [each.id for each in orders.add]
+    assert cluster.orders[1][-1] == [Abort(each.request.id) for each in orders]
 
 
 @in_a_loop

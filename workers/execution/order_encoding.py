@@ -5,15 +5,13 @@ from dataclasses import fields, is_dataclass
 from numbers import Integral
 from typing import Any
 
-from samebits.workers import messages
-
-# A number is the id of a request to abort.
-Order = (
-    messages.Request | messages.Release | messages.ResetCache | messages.Checkpoint | messages.Commit | int
-)
+from samebits.workers import messages, orders
+from samebits.workers.orders import Order
 
 _RECORDS = {
-    name: kind for name, kind in vars(messages).items() if isinstance(kind, type) and is_dataclass(kind)
+    name: kind
+    for name, kind in (vars(messages) | vars(orders)).items()
+    if isinstance(kind, type) and is_dataclass(kind)
 }
 
 

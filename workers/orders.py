@@ -1,0 +1,43 @@
+"""What a rank can be told to do: by the front, if it leads its replica, and otherwise by its leader."""
+
+from dataclasses import dataclass
+
+from samebits.workers.messages import Checkpoint, Request
+
+
+@dataclass(frozen=True, slots=True)
+class Add:
+    request: Request
+
+
+@dataclass(frozen=True, slots=True)
+class Abort:
+    id: int
+
+
+@dataclass(frozen=True, slots=True)
+class GrammarReady:
+    """The leader has compiled this request's grammar, so every rank queues it in the same step."""
+
+    id: int
+
+
+@dataclass(frozen=True, slots=True)
+class ResetCache:
+    """Drop the prefix cache."""
+
+
+@dataclass(frozen=True, slots=True)
+class StageWeights:
+    """Read and check new weights, and write none yet."""
+
+    checkpoint: Checkpoint
+
+
+@dataclass(frozen=True, slots=True)
+class CommitWeights:
+    """Write the weights that were staged last."""
+
+
+WeightOrder = StageWeights | CommitWeights
+Order = Add | Abort | GrammarReady | ResetCache | WeightOrder
