@@ -1,5 +1,5 @@
 # DeepSeek-R1 at TP=8 with expert parallelism, on one node of eight 141 GB GPUs.
-# This has never been run: see docs/deployment.md.
+# This has never been run: see docs/guide/deployment.md.
 apiVersion: ray.io/v1
 kind: RayService
 metadata:

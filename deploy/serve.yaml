@@ -1,4 +1,4 @@
-# For `serve run` and `serve deploy`: see docs/deployment.md.
+# For `serve run` and `serve deploy`: see docs/guide/deployment.md.
 proxy_location: HeadOnly
 http_options:
   host: 127.0.0.1 # Serve's own default is every interface. Set VLLM_API_KEY before you widen this.

@@ -15,7 +15,7 @@ from samebits.cluster.text.limits import at_most
 from samebits.cluster.text.tokenizer import Tokenizer
 from samebits.errors import RequestError, SamebitsError
 
-_CHECKER = Path(__file__).with_name("grammar_trial.py")
+_CHECKER = Path(__file__).with_name("grammar_check.py")
 _CHECK_SECONDS = 20
 _PARAM = "structured_outputs"
 

@@ -183,7 +183,7 @@ def test_seeds_are_given_or_follow_from_the_line(batch):
 
 def test_only_a_change_that_can_matter_changes_a_request():
     def digest(**body):
-        return requests.Request(1, "a", "/v1/chat/completions", body).digest
+        return requests.BatchRequest(1, "a", "/v1/chat/completions", body).digest
 
     assert digest(n=1, messages=[{"role": "user", "content": "x"}]) == digest(
         messages=[{"content": "x", "role": "user"}], n=1.0
