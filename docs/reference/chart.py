@@ -1,15 +1,15 @@
-"""Draws the README's chart from the first table of bench.md: `python docs/chart.py`."""
+"""Draws the README's chart from the first table of benchmarks.md: `python docs/reference/chart.py`."""
 
 from pathlib import Path
 
-DOCS = Path(__file__).parent
+HERE = Path(__file__).parent
 WORKLOADS = ("burst", "chat", "single", "long")
 SERVERS = {"samebits": "#0b7285", "vLLM, invariant": "#adb5bd"}
 LEFT, BASE, UNIT, CELL, BAR, GAP = 44, 250, 95, 46, 18, 18
 
 
 def read_table() -> dict[str, dict[str, list[float]]]:
-    section = (DOCS / "bench.md").read_text().split("\n##")[1]
+    section = (HERE / "benchmarks.md").read_text().split("\n##")[1]
     rows = [line.split("|")[1:-1] for line in section.splitlines() if line.startswith("|")][2:]
     table: dict[str, dict[str, list[float]]] = {}
     for shape, server, *figures in rows:
@@ -52,4 +52,4 @@ def draw(table: dict[str, dict[str, list[float]]]) -> str:
 
 
 if __name__ == "__main__":
-    (DOCS / "bench.svg").write_text(draw(read_table()))
+    (HERE / "bench.svg").write_text(draw(read_table()))
