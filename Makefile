@@ -3,7 +3,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PYTHON ?= .venv/bin/python
 INSTALLED = $(if $(filter .venv/bin/python,$(PYTHON)),.venv/installed)
 
-.PHONY: install run lint test test-slow test-gpu test-clients test-layouts test-failover soak
+.PHONY: install run docs lint test test-slow test-gpu test-clients test-layouts test-failover soak
 
 install: .venv/installed
 
@@ -16,6 +16,9 @@ install: .venv/installed
 
 run: $(INSTALLED)
 	$(PYTHON) -m samebits serve $(MODEL) $(ARGS)
+
+docs: $(INSTALLED)
+	$(PYTHON) -m samebits.deploy.cli.reference > docs/reference/options.md
 
 lint: $(INSTALLED)
 	$(PYTHON) -m ruff check

@@ -8,7 +8,7 @@ import os
 from collections.abc import Mapping
 from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
-from typing import Any, get_type_hints
+from typing import Any
 
 from fastapi import FastAPI
 from pydantic import TypeAdapter, ValidationError
@@ -18,11 +18,8 @@ from ray.util import get_node_ip_address
 
 from samebits.cluster.http.app import create_app
 from samebits.cluster.launch import open_frontend, prepare
-from samebits.cluster.options.combined import Options, from_keywords
-from samebits.cluster.options.fleet import FleetOptions
-from samebits.cluster.options.front import FrontOptions
+from samebits.cluster.options.combined import OPTIONS, Options, from_keywords
 from samebits.errors import SamebitsError, StartupError
-from samebits.workers.config import EngineConfig
 
 logger = logging.getLogger(__name__)
 
@@ -50,7 +47,7 @@ def build_app(arguments: Mapping[str, Any]) -> serve.Application:
 
 
 def read_arguments(arguments: Mapping[str, Any]) -> Options:
-    types = get_type_hints(EngineConfig) | get_type_hints(FrontOptions) | get_type_hints(FleetOptions)
+    types = {"model": str} | {name: option.annotation for name, option in OPTIONS.items()}
     keywords = {name.replace("-", "_"): value for name, value in arguments.items() if value is not None}
     for name in keywords.keys() & types.keys():
         keywords[name] = _typed(name, keywords[name], TypeAdapter(types[name]))

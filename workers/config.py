@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from samebits.errors import StartupError
+from samebits.workers.options import check_options, number, option, whole
 
 _MAX_DRAFT = _MAX_NGRAM = 64
 _DEFAULT_NGRAM = 5
@@ -23,58 +24,79 @@ class EngineConfig:
     """None leaves a choice to the engine."""
 
     model: str
-    invariant: bool = True
-    device: Literal["cpu", "cuda"] | None = None
-    attention_backend: str | None = None
-    block_size: int | None = None
-    max_model_len: int | None = None
-    max_num_seqs: int = 256
-    max_num_batched_tokens: int | None = None
-    num_gpu_blocks_override: int | None = None
-    gpu_memory_utilization: float = 0.9
-    enable_prefix_caching: bool = True
-    enforce_eager: bool = False
-    load_format: Literal["auto", "dummy"] = "auto"
-    tensor_parallel_size: int = 1
-    data_parallel_size: int = 1
-    enable_expert_parallel: bool = False
-    expert_placement_strategy: Literal["linear", "round_robin"] = "linear"
-    logprobs_mode: Literal["raw_logprobs", "processed_logprobs"] = "raw_logprobs"
-    speculative_config: Mapping[str, Any] | None = None
+    invariant: bool = option(
+        True,
+        "Give the same bits for the same request, whatever else runs. Off, the stock kernels run, and "
+        "nothing is promised.",
+        variable="VLLM_BATCH_INVARIANT",
+    )
+    device: Literal["cpu", "cuda"] | None = option(
+        None, "Where the model runs.", shown="cuda if there is a GPU, else cpu"
+    )
+    attention_backend: str | None = option(
+        None,
+        "The attention backend, such as `TRITON_ATTN` or `FLASHINFER`.",
+        shown="the best for the device, the model and `--invariant`",
+        variable="VLLM_ATTENTION_BACKEND",
+    )
+    block_size: int | None = option(
+        None, "Tokens in a block of the KV cache.", shown="the backend's choice, 64 for Triton's and else 16"
+    )
+    max_model_len: int | None = option(
+        None,
+        "The most tokens in a prompt and its answer together.",
+        shown="the model's context length, or what the KV cache holds if that is less",
+    )
+    max_num_seqs: int = option(256, "The most sequences in one step of a replica.")
+    max_num_batched_tokens: int | None = option(
+        None,
+        "The most tokens in one step of a replica. A longer prompt is prefilled in chunks.",
+        shown="8192 on a GPU, 256 on a CPU",
+    )
+    num_gpu_blocks_override: int | None = option(
+        None,
+        "The size of the KV cache in blocks. It works on a CPU too.",
+        shown="on a GPU, what `--gpu-memory-utilization` leaves; on a CPU, 16384 tokens or one full "
+        "sequence, within 2 GiB unless `--max-model-len` needs more",
+    )
+    gpu_memory_utilization: float = option(
+        0.9,
+        "The share of each GPU's memory for the weights, the activations and the KV cache.",
+        kind=number("SHARE", "above 0 and at most 1", lambda share: 0 < share <= 1),
+    )
+    enable_prefix_caching: bool = option(True, "Reuse the KV cache of earlier prompts that begin alike.")
+    enforce_eager: bool = option(False, "Run without CUDA graphs.")
+    load_format: Literal["auto", "dummy"] = option(
+        "auto", "`auto` reads the checkpoint. `dummy` makes random weights, the same on every device."
+    )
+    tensor_parallel_size: int = option(1, "How many ranks each layer is split over (TP).", short="-tp")
+    data_parallel_size: int = option(
+        1, "How many replicas there are (DP), each with its own scheduler and KV cache.", short="-dp"
+    )
+    enable_expert_parallel: bool = option(
+        False, "Spread the whole experts of an MoE model over all TP x DP ranks (EP)."
+    )
+    expert_placement_strategy: Literal["linear", "round_robin"] = option(
+        "linear", "Under EP, `linear` gives each rank consecutive experts, and `round_robin` deals them out."
+    )
+    logprobs_mode: Literal["raw_logprobs", "processed_logprobs"] = option(
+        "raw_logprobs",
+        "Report logprobs before (raw) or after (processed) penalties, temperature and truncation.",
+        batch_setting=True,
+    )
+    speculative_config: Mapping[str, Any] | None = option(
+        None,
+        'N-gram speculative decoding, such as `{"method": "ngram", "num_speculative_tokens": 4}`. It may '
+        f"also hold `prompt_lookup_min` and `prompt_lookup_max`, which are {_DEFAULT_NGRAM} if both are "
+        "left out.",
+        shown="no speculation",
+    )
 
     def __post_init__(self) -> None:
         if not self.model:
             raise StartupError("Give a model: a Hugging Face name or a folder.")
-        if self.device not in (None, "cpu", "cuda"):
-            raise StartupError(f"--device must be cpu or cuda, not {self.device!r}.")
-        for name in ("invariant", "enable_prefix_caching", "enforce_eager", "enable_expert_parallel"):
-            if (switch := getattr(self, name)) not in (True, False):
-                raise StartupError(f"`{name}` must be True or False, not {switch!r}.")
-        if not isinstance(self.attention_backend, str | None):
-            raise StartupError(f"--attention-backend must be a name, not {self.attention_backend!r}.")
-        if self.load_format not in ("auto", "dummy"):
-            raise StartupError(f"--load-format must be auto or dummy, not {self.load_format!r}.")
-        if (placement := self.expert_placement_strategy) not in ("linear", "round_robin"):
-            raise StartupError(
-                f"--expert-placement-strategy must be linear or round_robin, not {placement!r}."
-            )
-        share = self.gpu_memory_utilization
-        if not (isinstance(share, int | float) and 0 < share <= 1):
-            raise StartupError(f"--gpu-memory-utilization must be above 0 and at most 1, not {share!r}.")
-        _check_count("--max-num-seqs", self.max_num_seqs)
-        _check_count("--tensor-parallel-size", self.tensor_parallel_size)
-        _check_count("--data-parallel-size", self.data_parallel_size)
-        for flag, value in (
-            ("--block-size", self.block_size),
-            ("--max-model-len", self.max_model_len),
-            ("--max-num-batched-tokens", self.max_num_batched_tokens),
-            ("--num-gpu-blocks-override", self.num_gpu_blocks_override),
-        ):
-            if value is not None:
-                _check_count(flag, value)
-        if (mode := self.logprobs_mode) not in ("raw_logprobs", "processed_logprobs"):
-            raise StartupError(f"--logprobs-mode must be raw_logprobs or processed_logprobs, not {mode!r}.")
         _read_speculation(self.speculative_config)
+        check_options(self)
 
     @property
     def speculation(self) -> Speculation | None:
@@ -94,16 +116,13 @@ def _read_speculation(given: object) -> Speculation | None:
         raise StartupError(f"--speculative-config has no key {unknown[0]!r}. It has {', '.join(keys)}.")
 
     def count(key: str, most: int) -> int:
-        return _check_count(f"{key} in --speculative-config", given.get(key), most)
+        kind, value = whole(most=most), given.get(key)
+        if not kind.accepts(value):
+            raise StartupError(f"{key} in --speculative-config must be {kind.wanted}, not {value!r}.")
+        return int(given[key])
 
     # As in vLLM, one bound alone stands for both.
     bounds = [count(key, _MAX_NGRAM) for key in keys[2:] if given.get(key) is not None] or [_DEFAULT_NGRAM]
     if bounds[0] > bounds[-1]:
         raise StartupError("prompt_lookup_min in --speculative-config must be at most prompt_lookup_max.")
     return Speculation(count("num_speculative_tokens", _MAX_DRAFT), bounds[0], bounds[-1])
-
-
-def _check_count(flag: str, value: object, most: int = 2**31 - 1) -> int:
-    if isinstance(value, bool) or not isinstance(value, int) or not 0 < value <= most:
-        raise StartupError(f"{flag} must be a whole number from 1 to {most}, not {value!r}.")
-    return value

@@ -2,18 +2,17 @@
 
 import argparse
 import os
-from dataclasses import fields
 from typing import Any, NamedTuple
 
 from samebits.cluster.options.fleet import FleetOptions
 from samebits.cluster.options.front import FrontOptions
 from samebits.errors import StartupError
 from samebits.workers.config import EngineConfig
+from samebits.workers.options import Option, options_of
 
-ENGINE_OPTIONS = tuple(field.name for field in fields(EngineConfig) if field.name != "model")
-_FRONT_OPTIONS = tuple(field.name for field in fields(FrontOptions))
-_FLEET_OPTIONS = tuple(field.name for field in fields(FleetOptions))
-_ALL_OPTIONS = ENGINE_OPTIONS + _FRONT_OPTIONS + _FLEET_OPTIONS
+OPTIONS = {
+    each.name: each for holder in (EngineConfig, FrontOptions, FleetOptions) for each in options_of(holder)
+}
 
 
 class Options(NamedTuple):
@@ -24,28 +23,33 @@ class Options(NamedTuple):
 
 def from_keywords(model: str, **keywords: Any) -> Options:
     """A keyword that is None counts as not given."""
-    if unknown := sorted(keywords.keys() - _ALL_OPTIONS):
-        raise StartupError(f"There is no option `{unknown[0]}`. There are {', '.join(_ALL_OPTIONS)}.")
+    if unknown := sorted(keywords.keys() - OPTIONS):
+        raise StartupError(f"There is no option `{unknown[0]}`. There are {', '.join(OPTIONS)}.")
 
-    def given(names: tuple[str, ...]) -> dict[str, Any]:
-        return {name: keywords[name] for name in names if keywords.get(name) is not None}
+    def given(holder: type) -> dict[str, Any]:
+        values = {each.name: _value(each, keywords.get(each.name)) for each in options_of(holder)}
+        return {name: value for name, value in values.items() if value is not None}
 
     return Options(
-        _engine_config(model, given(ENGINE_OPTIONS)),
-        FrontOptions(**given(_FRONT_OPTIONS)),
-        FleetOptions(**given(_FLEET_OPTIONS)),
+        EngineConfig(model=model, **given(EngineConfig)),
+        FrontOptions(**given(FrontOptions)),
+        FleetOptions(**given(FleetOptions)),
     )
 
 
 def from_flags(args: argparse.Namespace) -> Options:
-    return from_keywords(args.model, **{k: value for k, value in vars(args).items() if k in _ALL_OPTIONS})
+    return from_keywords(args.model, **{name: value for name, value in vars(args).items() if name in OPTIONS})
 
 
-def _engine_config(model: str, given: dict[str, Any]) -> EngineConfig:
-    if "invariant" not in given and (switch := os.environ.get("VLLM_BATCH_INVARIANT")):
-        if switch not in ("0", "1"):
-            raise StartupError(f"VLLM_BATCH_INVARIANT is {switch!r}. Set it to 0 or 1.")
-        given["invariant"] = switch == "1"
-    if backend := os.environ.get("VLLM_ATTENTION_BACKEND"):
-        given.setdefault("attention_backend", backend)
-    return EngineConfig(model=model, **given)
+def _value(option: Option, given: object) -> object:
+    """What was given, or else what the option's environment variable says."""
+    if given is not None or not (option.variable and (text := os.environ.get(option.variable))):
+        return given
+    if not option.kind.metavar:
+        if text not in ("0", "1"):
+            raise StartupError(f"{option.variable} is {text!r}. Set it to 0 or 1.")
+        return text == "1"
+    try:
+        return option.kind.parse(text)
+    except ValueError:
+        raise StartupError(f"{option.variable} must be {option.kind.wanted}, not {text!r}.") from None

@@ -1,30 +1,35 @@
 """Where the replicas run, and which of them gets a request. This does not import Ray."""
 
-import math
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal
 
-from samebits.errors import StartupError
+from samebits.workers.options import PLAIN_SWITCH, Kind, check_options, option, seconds
 
 
 @dataclass(frozen=True, kw_only=True)
 class FleetOptions:
-    ray_address: str | None = field(default_factory=lambda: os.environ.get("RAY_ADDRESS"))
-    invariant_routing: Literal["rank0", "spread"] = "rank0"
-    share_gpu: bool = False
-    # In seconds.
-    hang_timeout: float = 30
-    replica_wait: float = 120
-    drain_timeout: float = 120
+    ray_address: str | None = option(
+        lambda: os.environ.get("RAY_ADDRESS"),
+        "An existing Ray cluster to run on: its head's `HOST:PORT`, or `auto`.",
+        kind=Kind("ADDRESS"),
+        shown="`RAY_ADDRESS` if set, else an embedded Ray",
+    )
+    invariant_routing: Literal["rank0", "spread"] = option(
+        "rank0",
+        "Which replica gets an invariant request. `rank0` is the lowest DP rank that is up. `spread` "
+        "chooses by load and cached prefix, and changes no answer.",
+    )
+    share_gpu: bool = option(False, "Put every rank on one GPU, to test a layout.", kind=PLAIN_SWITCH)
+    hang_timeout: float = option(
+        30, "A worker that is silent or stuck for this long is restarted.", kind=seconds(least=2)
+    )
+    replica_wait: float = option(
+        120, "How long a request waits while no replica is up, before it gets a 503.", kind=seconds()
+    )
+    drain_timeout: float = option(
+        120, "How long the server waits for open requests after SIGTERM.", kind=seconds()
+    )
 
     def __post_init__(self) -> None:
-        if (routing := self.invariant_routing) not in ("rank0", "spread"):
-            raise StartupError(f"--invariant-routing must be rank0 or spread, not {routing!r}.")
-        for flag, seconds, least in (
-            ("--hang-timeout", self.hang_timeout, 2),
-            ("--replica-wait", self.replica_wait, 0),
-            ("--drain-timeout", self.drain_timeout, 0),
-        ):
-            if not (isinstance(seconds, int | float) and least <= seconds < math.inf):
-                raise StartupError(f"{flag} must be a number of seconds, {least} or more, not {seconds!r}.")
+        check_options(self)

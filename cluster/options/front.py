@@ -1,52 +1,107 @@
 """How the front reads requests and writes answers. This imports neither FastAPI nor Ray."""
 
+import math
 import os
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass
 from datetime import date
 from typing import Any
 
 from samebits.cluster.assistant.formats import CALL_FORMATS, REASONING_PARSERS
 from samebits.errors import StartupError
+from samebits.workers.options import PLAIN_SWITCH, Kind, check_options, one_of, option, whole
 
 
 @dataclass(frozen=True, kw_only=True)
 class FrontOptions:
-    served_model_name: str | None = None
-    api_key: str | None = field(default_factory=lambda: os.environ.get("VLLM_API_KEY"), repr=False)
-    skip_tokenizer_init: bool = False
-    generation_config: str = "auto"  # "vllm" ignores the model's sampling defaults
-    override_generation_config: Mapping[str, Any] = field(default_factory=dict)
-    chat_template: str | os.PathLike[str] | None = None  # a file, or the template itself
-    chat_template_date: date | str | None = None
-    default_chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
-    reasoning_parser: str | None = None
-    tool_call_parser: str | None = None
-    enable_auto_tool_choice: bool = False  # vLLM asks for it; here the parser is enough
-    max_body_bytes: int = 32 * 2**20
-    max_open_answers: int = 8192
-    disable_log_stats: bool = False
-    enable_weight_updates: bool = False
+    served_model_name: str | None = option(
+        None, "The model's name in the API.", kind=Kind("NAME"), shown="MODEL"
+    )
+    api_key: str | None = option(
+        lambda: os.environ.get("VLLM_API_KEY"),
+        "Require this bearer token on every route but `/health`.",
+        kind=Kind("KEY"),  # checked below, where the refusal does not quote it
+        shown="`VLLM_API_KEY` if set, else no key",
+        secret=True,
+    )
+    skip_tokenizer_init: bool = option(
+        False,
+        "Load no tokenizer. Prompts and answers are token ids only.",
+        kind=PLAIN_SWITCH,
+        batch_setting=True,
+    )
+    generation_config: str | None = option(
+        "auto",
+        "`auto` takes the sampling defaults in the model's generation_config.json. `vllm` ignores them.",
+        kind=one_of(["auto", "vllm"]),
+        batch_setting=True,
+    )
+    override_generation_config: Mapping[str, Any] = option(
+        dict,
+        'Sampling defaults that replace the model\'s, such as `{"temperature": 0.6}`.',
+        shown="none",
+        batch_setting=True,
+    )
+    chat_template: str | os.PathLike[str] | None = option(
+        None,
+        "A Jinja chat template: a file, or the template itself.",
+        kind=Kind("FILE"),
+        shown="the model's",
+        batch_setting=True,
+    )
+    chat_template_date: date | str | None = option(
+        None,
+        "The date for a chat template that writes today's into the prompt.",
+        kind=Kind("YYYY-MM-DD"),
+        shown="today",
+        batch_setting=True,
+    )
+    default_chat_template_kwargs: Mapping[str, Any] = option(
+        dict,
+        "Variables for the chat template. A request's `chat_template_kwargs` override them.",
+        shown="none",
+        batch_setting=True,
+    )
+    reasoning_parser: str | None = option(
+        None,
+        "Return the model's reasoning apart from `content`.",
+        kind=one_of(REASONING_PARSERS),
+        shown="none",
+        batch_setting=True,
+    )
+    tool_call_parser: str | None = option(
+        None,
+        "Read tool calls in this format. Qwen models write `hermes`.",
+        kind=one_of(CALL_FORMATS),
+        shown="none",
+        batch_setting=True,
+    )
+    enable_auto_tool_choice: bool = option(
+        False, "Accepted as in vLLM. It needs `--tool-call-parser`, which alone is enough.", kind=PLAIN_SWITCH
+    )
+    max_body_bytes: int = option(
+        32 * 2**20, "A request with a larger body gets a 413.", kind=whole(most=math.inf), shown="32 MiB"
+    )
+    max_open_answers: int = option(
+        8192,
+        "The most answers running or queued, where a request counts as its prompts times `n`. Beyond "
+        "that, a request gets a 429.",
+        kind=whole(most=math.inf),
+    )
+    disable_log_stats: bool = option(False, "Do not log throughput every 10 seconds.", kind=PLAIN_SWITCH)
+    enable_weight_updates: bool = option(
+        False, "Serve `/pause`, `/update_weights`, `/resume` and `/reset_prefix_cache`.", kind=PLAIN_SWITCH
+    )
 
     def __post_init__(self) -> None:
+        check_options(self)
         self.template_date  # noqa: B018
         if self.api_key and not (self.api_key.strip() and self.api_key.strip().isprintable()):
             raise StartupError("--api-key (or VLLM_API_KEY) must be one line of printable text.")
-        _check_among("--generation-config", self.generation_config, ("auto", "vllm"))
-        _check_among("--reasoning-parser", self.reasoning_parser, REASONING_PARSERS)
-        _check_among("--tool-call-parser", self.tool_call_parser, CALL_FORMATS)
         if self.enable_auto_tool_choice and not self.tool_call_parser:
             raise StartupError(
                 f"--enable-auto-tool-choice needs --tool-call-parser {'|'.join(CALL_FORMATS)}."
             )
-        for name in ("override_generation_config", "default_chat_template_kwargs"):
-            if not isinstance(value := getattr(self, name), Mapping):
-                raise StartupError(f"--{name.replace('_', '-')} must be a JSON object, not {value!r}.")
-        for name in ("max_body_bytes", "max_open_answers"):
-            if type(value := getattr(self, name)) is not int or value < 1:
-                raise StartupError(
-                    f"--{name.replace('_', '-')} must be a whole number above 0, not {value!r}."
-                )
 
     @property
     def template_date(self) -> date | None:
@@ -55,9 +110,4 @@ class FrontOptions:
         try:
             return date.fromisoformat(given)
         except ValueError:
-            raise StartupError(f"The chat template's date is {given!r}. Write it as YYYY-MM-DD.") from None
-
-
-def _check_among(flag: str, value: str | None, known: Collection[str]) -> None:
-    if value is not None and value not in list(known):
-        raise StartupError(f"{flag} must be one of {', '.join(known)}, not {value!r}.")
+            raise StartupError(f"--chat-template-date is {given!r}. Write it as YYYY-MM-DD.") from None

@@ -8,28 +8,15 @@ import signal
 from contextlib import suppress
 from pathlib import Path
 
-from samebits.cluster.options.combined import Options
-from samebits.cluster.options.front import FrontOptions
+from samebits.cluster.options.combined import OPTIONS, Options
 from samebits.cluster.receipts.receipt import why_no_receipts
 from samebits.deploy.batch.job import Job, open_job
 from samebits.deploy.batch.json_lines import Json
 from samebits.errors import SamebitsError
-from samebits.workers.config import EngineConfig
 
 logger = logging.getLogger(__name__)
 
-# The options that can change an answer without changing the fingerprint.
-_SETTINGS = (
-    "chat_template",
-    "chat_template_date",
-    "default_chat_template_kwargs",
-    "generation_config",
-    "logprobs_mode",
-    "override_generation_config",
-    "reasoning_parser",
-    "skip_tokenizer_init",
-    "tool_call_parser",
-)
+_SETTINGS = sorted(name for name, option in OPTIONS.items() if option.batch_setting)
 _LONGEST_SETTING = 100
 
 
@@ -51,9 +38,8 @@ def run_batch(options: Options, source: Path, target: Path, *, receipts: bool = 
 
 def settings_of(options: Options) -> Json:
     """Only those that are not at their default, so that a release with a new one still resumes a file."""
-    given = vars(options.engine) | vars(options.front)
-    defaults = vars(EngineConfig(model=options.engine.model)) | vars(FrontOptions())
-    settings = {name: given[name] for name in _SETTINGS if given[name] != defaults[name]}
+    given = vars(options.engine) | vars(options.front) | vars(options.fleet)
+    settings = {name: given[name] for name in _SETTINGS if given[name] != OPTIONS[name].default_value()}
     with suppress(KeyError, OSError, ValueError):  # a template's file counts by what it holds
         settings["chat_template"] = Path(settings["chat_template"]).read_text("utf-8")
     for name, value in settings.items():

@@ -7,11 +7,11 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from samebits.cluster.options.combined import from_flags
+from samebits.cluster.options.combined import OPTIONS, from_flags
+from samebits.cluster.options.fleet import FleetOptions
+from samebits.cluster.options.front import FrontOptions
 from samebits.deploy.bench import command as bench
-from samebits.deploy.cli.engine_flags import add_engine_arguments
-from samebits.deploy.cli.fleet_flags import add_fleet_arguments
-from samebits.deploy.cli.front_flags import add_front_arguments
+from samebits.deploy.cli.flags import add_flag, add_flags
 from samebits.deploy.smoke.endpoint_flags import add_endpoint_arguments
 from samebits.errors import SamebitsError
 from samebits.workers.config import EngineConfig
@@ -35,13 +35,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         prog="samebits", description="LLM serving that gives the same bits for the same request."
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, summary, add_arguments, run in (
-        ("serve", "Serve a model over OpenAI's protocol.", _add_serve_arguments, _serve),
-        ("run-batch", "Answer a file in OpenAI's batch format.", _add_batch_arguments, _run_batch),
-        ("replay", "Check receipts by recomputing their answers.", _add_replay_arguments, _replay),
-        ("smoke", "Check that a live endpoint gives the same bits.", add_endpoint_arguments, _smoke),
-        ("bench", "Measure offline throughput.", _add_bench_arguments, _bench),
-    ):
+    for name, summary, add_arguments, run in COMMANDS:
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         command.set_defaults(run=run, failure=1)
         add_arguments(command)
@@ -59,25 +53,32 @@ def _hyphenated(word: str) -> str:
 
 def _add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a Hugging Face name or a folder")
-    add_engine_arguments(parser)
+    add_flags(parser, EngineConfig)
 
 
 def _add_serve_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("server").add_argument
-    add("--host", default="127.0.0.1", help="default: %(default)s")
-    add("--port", type=int, default=8000, help="0 takes a free one (default: %(default)s)")
-    add_front_arguments(parser)
-    add_fleet_arguments(parser)
+    add("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
+    add("--port", type=int, default=8000, help="the port; 0 takes a free one (default: %(default)s)")
+    add_flags(parser, FrontOptions)
+    add_flags(parser, FleetOptions)
     _add_model_arguments(parser)
 
 
 def _add_batch_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("batch").add_argument
-    add("-i", "--input-file", type=Path, required=True, metavar="IN", help="one request a line")
-    add("-o", "--output-file", type=Path, required=True, metavar="OUT", help="resumed if it exists")
+    add("-i", "--input-file", type=Path, required=True, metavar="IN", help="the requests, one a line")
+    add(
+        "-o",
+        "--output-file",
+        type=Path,
+        required=True,
+        metavar="OUT",
+        help="the answers, resumed if it exists",
+    )
     add("--return-receipts", action="store_true", help="give every answer a receipt, for `samebits replay`")
-    add_front_arguments(parser)
-    add_fleet_arguments(parser)
+    add_flags(parser, FrontOptions)
+    add_flags(parser, FleetOptions)
     _add_model_arguments(parser)
 
 
@@ -85,8 +86,8 @@ def _add_replay_arguments(parser: argparse.ArgumentParser) -> None:
     _add_model_arguments(parser)
     add = parser.add_argument
     add("receipts", type=Path, metavar="RECEIPTS", help="one receipt, response or batch answer a line")
-    add("--skip-tokenizer-init", action="store_true", help="do without the model's tokenizer")
-    add_fleet_arguments(parser)
+    add_flag(parser, OPTIONS["skip_tokenizer_init"])
+    add_flags(parser, FleetOptions)
     parser.set_defaults(failure=2)
     parser.epilog = "Exits 0 if all match, 1 on a mismatch, and 2 if it cannot check."
 
@@ -125,6 +126,15 @@ def _smoke(args: argparse.Namespace) -> int:
 
 def _bench(args: argparse.Namespace) -> int:
     return bench.run(configure(args), args)
+
+
+COMMANDS = (
+    ("serve", "Serve a model over OpenAI's protocol.", _add_serve_arguments, _serve),
+    ("run-batch", "Answer a file in OpenAI's batch format.", _add_batch_arguments, _run_batch),
+    ("replay", "Check receipts by recomputing their answers.", _add_replay_arguments, _replay),
+    ("smoke", "Check that a live endpoint gives the same bits.", add_endpoint_arguments, _smoke),
+    ("bench", "Measure offline throughput.", _add_bench_arguments, _bench),
+)
 
 
 def _log_to_stderr() -> None:

@@ -8,8 +8,13 @@ import os
 def add_endpoint_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("url", metavar="URL", help="any OpenAI-compatible server, with or without /v1")
-    add("--api-key", default=os.environ.get("VLLM_API_KEY"), metavar="KEY", help="default: VLLM_API_KEY")
-    add("--model", metavar="NAME", help="default: the first of /v1/models")
+    add(
+        "--api-key",
+        default=os.environ.get("VLLM_API_KEY"),
+        metavar="KEY",
+        help="sent as a bearer token (default: VLLM_API_KEY)",
+    )
+    add("--model", metavar="NAME", help="the model to ask for (default: the first of /v1/models)")
     add(
         "--timeout",
         type=_seconds,
