@@ -1,7 +1,9 @@
 """What goes into a replica and what comes out. Plain data: importing this does not import torch."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Annotated, Literal
+
+from samebits.workers.ranges import INT64_MAX, Range
 
 FinishReason = Literal["stop", "length", "error", "abort"]  # only a front aborts
 LogprobsMode = Literal["raw_logprobs", "processed_logprobs"]
@@ -12,22 +14,22 @@ AllReduce = Literal["off", "symm_mem", "nccl", "gloo"]
 class Sampling:
     """Fully resolved: with the weights and the prompt, these decide the answer."""
 
-    max_tokens: int  # 0 only scores the prompt
-    temperature: float = 0.0  # 0 is greedy
-    top_k: int = 0  # 0 keeps every token
-    top_p: float = 1.0
-    min_p: float = 0.0
-    seed: int = 0  # a signed 64-bit integer
-    choice: int = 0  # which of a prompt's `n` answers this is
+    max_tokens: Annotated[int, Range(0)]  # 0 only scores the prompt
+    temperature: Annotated[float, Range(0, 1e6)] = 0.0  # 0 is greedy
+    top_k: Annotated[int, Range(0)] = 0  # 0 keeps every token
+    top_p: Annotated[float, Range(0, 1, above=True)] = 1.0
+    min_p: Annotated[float, Range(0, 1)] = 0.0
+    seed: Annotated[int, Range(-INT64_MAX - 1)] = 0
+    choice: Annotated[int, Range(0)] = 0  # which of a prompt's `n` answers this is
     stop_token_ids: tuple[int, ...] = ()  # the model's end tokens included, unless they are to be ignored
     # How many best tokens to report beside each token's own logprob. None reports nothing.
-    logprobs: int | None = None
-    prompt_logprobs: int | None = None
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    repetition_penalty: float = 1.0
+    logprobs: Annotated[int | None, Range(0, 20)] = None
+    prompt_logprobs: Annotated[int | None, Range(0, 20)] = None
+    presence_penalty: Annotated[float, Range(-2, 2)] = 0.0
+    frequency_penalty: Annotated[float, Range(-2, 2)] = 0.0
+    repetition_penalty: Annotated[float, Range(0.001, 1000)] = 1.0
     logit_bias: tuple[tuple[int, float], ...] = ()  # (token id, bias), each id once
-    min_tokens: int = 0  # no stop token is drawn until the answer is this long
+    min_tokens: Annotated[int, Range(0)] = 0  # no stop token is drawn until the answer is this long
     grammar: str | None = None  # llguidance's form of what the answer must match
 
 

@@ -5,37 +5,32 @@ from numbers import Integral, Real
 
 from samebits.errors import RequestError
 from samebits.workers.messages import EngineInfo, Request, Sampling
+from samebits.workers.ranges import Range, ranges_of
 
-MAX_LOGPROBS = 20
-MAX_TEMPERATURE = 1e6
-MAX_BIAS = 100
-_INT64_MAX = 2**63 - 1
+RANGES = ranges_of(Sampling)
+_BIAS = Range(-100, 100)
 
 
 def check_request(prompt: list[int], sampling: Sampling, info: EngineInfo) -> None:
     """Raise a RequestError that names the first thing wrong."""
     if len(prompt) == 0:
         raise RequestError("The prompt is empty. Give at least one token.", "prompt")
-    _check_integer("max_tokens", sampling.max_tokens, 0, _INT64_MAX)
+    check_number("max_tokens", sampling.max_tokens, RANGES["max_tokens"])
     _check_length(len(prompt), sampling.max_tokens, info.max_model_len)
     _check_token_ids("prompt", prompt, info.vocab_size)
     _check_token_ids("stop_token_ids", sampling.stop_token_ids, info.vocab_size)
-    _check_number("temperature", sampling.temperature, 0, MAX_TEMPERATURE)
-    _check_number("top_p", sampling.top_p, 0, 1)
-    if sampling.top_p == 0:
+    if isinstance(sampling.top_p, Real) and sampling.top_p == 0:
         raise RequestError("top_p must be above 0. For the best token alone, set temperature to 0.", "top_p")
-    _check_number("min_p", sampling.min_p, 0, 1)
-    _check_integer("top_k", sampling.top_k, 0, _INT64_MAX)
-    _check_integer("seed", sampling.seed, -_INT64_MAX - 1, _INT64_MAX)
-    _check_integer("choice", sampling.choice, 0, _INT64_MAX)
-    for name, count in (("logprobs", sampling.logprobs), ("prompt_logprobs", sampling.prompt_logprobs)):
-        if count is not None:
-            _check_integer(name, count, 0, min(MAX_LOGPROBS, info.vocab_size))
-    _check_number("presence_penalty", sampling.presence_penalty, -2, 2)
-    _check_number("frequency_penalty", sampling.frequency_penalty, -2, 2)
-    _check_number("repetition_penalty", sampling.repetition_penalty, 0.001, 1000)
+    caps = {
+        "logprobs": info.vocab_size,
+        "prompt_logprobs": info.vocab_size,
+        "min_tokens": sampling.max_tokens,
+    }
+    for name, allowed in RANGES.items():
+        if name in caps and caps[name] < allowed.high:
+            allowed = allowed._replace(high=caps[name])
+        check_number(name, getattr(sampling, name), allowed)
     _check_bias(sampling.logit_bias, info.vocab_size)
-    _check_integer("min_tokens", sampling.min_tokens, 0, sampling.max_tokens)
     if sampling.min_tokens and len(set(sampling.stop_token_ids)) == info.vocab_size:
         raise RequestError("min_tokens cannot be reached, since every token is a stop token.", "min_tokens")
     _check_text("grammar", sampling.grammar)
@@ -54,13 +49,18 @@ def check_whole_request(request: Request, info: EngineInfo) -> None:
         raise RequestError("expected must hold max_tokens tokens.", "expected")
 
 
+def check_number(name: str, value: object, allowed: Range) -> None:
+    if not allowed.holds(value):
+        raise RequestError(f"{name} must be {allowed}, not {value!r}.", name)
+
+
 def _check_bias(bias: Sequence[tuple[int, float]], vocab_size: int) -> None:
     ids = [token for token, _ in bias]
     _check_token_ids("logit_bias", ids, vocab_size)
     if len(set(ids)) < len(ids):
         raise RequestError("logit_bias names a token twice. Give each token one bias.", "logit_bias")
     for _, amount in bias:
-        _check_number("logit_bias", amount, -MAX_BIAS, MAX_BIAS)
+        check_number("logit_bias", amount, _BIAS)
 
 
 def _check_text(name: str, value: object) -> None:
@@ -90,20 +90,6 @@ def _check_token_ids(name: str, ids: Sequence[int], vocab_size: int) -> None:
                 f"{vocab_size - 1}.",
                 name,
             )
-
-
-def _check_integer(name: str, value: int, low: int, high: int) -> None:
-    if not (_is_integer(value) and low <= value <= high):
-        raise RequestError(f"{name} must be a whole number from {low} to {high}, not {value!r}.", name)
-
-
-def _check_number(name: str, value: float, low: float, high: float) -> None:
-    if not (_is_real(value) and low <= value <= high):
-        raise RequestError(f"{name} must be a number from {low:g} to {high:.0f}, not {value!r}.", name)
-
-
-def _is_real(value: object) -> bool:
-    return isinstance(value, Real) and not isinstance(value, bool)
 
 
 def _is_integer(value: object) -> bool:

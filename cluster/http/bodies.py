@@ -1,9 +1,9 @@
 """The bodies of requests."""
 
 from dataclasses import fields
-from typing import Annotated, Any, ClassVar, Literal, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, create_model, model_validator
 
 from samebits.cluster.requests.intake import Intake
 from samebits.cluster.requests.limits import MAX_ANSWERS, MAX_CHOICES, MAX_PROMPTS
@@ -11,6 +11,7 @@ from samebits.cluster.requests.params import SamplingParams, StructuredOutputsPa
 from samebits.cluster.text.limits import at_most
 from samebits.cluster.text.tokenizer import Prompt
 from samebits.errors import RequestError
+from samebits.workers.validation import RANGES
 
 # Labels and hints, which cannot change an answer.
 _IGNORED = {
@@ -144,7 +145,23 @@ class Conversation(_Strict):
         )
 
 
-class Body(ForModel):
+if TYPE_CHECKING:
+    _Numbers = ForModel
+else:
+    # A field for each number of `Sampling`, whose range `check_request` judges. No request names a
+    # `choice`, and `logprobs` is a count for completions and a switch for chat.
+    _Numbers = create_model(
+        "Numbers",
+        __base__=ForModel,
+        **{
+            name: ((Whole if allowed.whole else float) | None, None)
+            for name, allowed in RANGES.items()
+            if name not in ("choice", "logprobs")
+        },
+    )
+
+
+class Body(_Numbers):
     """What completions and chat share."""
 
     prompt_field: ClassVar[str]
@@ -161,20 +178,11 @@ class Body(ForModel):
     n: Whole | None = None
     max_tokens: Whole | None = None
     max_completion_tokens: Whole | None = None
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: Whole | None = None
-    min_p: float | None = None
-    seed: Whole | None = None
     stop: str | List[str] | None = None
     stop_token_ids: List[int] | None = None
     ignore_eos: bool | None = None
     skip_special_tokens: bool | None = None
     include_stop_str_in_output: bool | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    repetition_penalty: float | None = None
-    min_tokens: Whole | None = None
     logit_bias: dict[str, Any] | None = None
     prompt_logprobs: Whole | None = None
     truncate_prompt_tokens: Whole | None = None

@@ -2,24 +2,25 @@
 
 import logging
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from samebits.cluster.options.front import FrontOptions
 from samebits.errors import StartupError
 from samebits.workers.checkpoints.files import GENERATION_CONFIG, read_json
+from samebits.workers.validation import RANGES
 
 logger = logging.getLogger(__name__)
 
 # The ones that vLLM reads, with what each must be.
-_SOUND: dict[str, tuple[str, Callable[[float], bool]]] = {
-    "temperature": ("0 or more", lambda value: 0 <= value < math.inf),
-    "top_p": ("above 0 and at most 1", lambda value: 0 < value <= 1),
-    "top_k": ("a whole number from -1", lambda value: type(value) is int and value >= -1),
-    "min_p": ("from 0 to 1", lambda value: 0 <= value <= 1),
-    "repetition_penalty": ("above 0", lambda value: 0 < value < math.inf),
-    "max_new_tokens": ("a whole number above 0", lambda value: type(value) is int and value > 0),
+_SOUND = {
+    "temperature": RANGES["temperature"],
+    "top_p": RANGES["top_p"],
+    "top_k": RANGES["top_k"]._replace(low=-1, high=math.inf),  # `resolve` reads either end as every token
+    "min_p": RANGES["min_p"],
+    "repetition_penalty": RANGES["repetition_penalty"],
+    "max_new_tokens": RANGES["max_tokens"]._replace(above=True, high=math.inf),  # the context bounds it
 }
 
 
@@ -33,11 +34,10 @@ def read_defaults(folder: Path | None, front: FrontOptions) -> dict[str, Any]:
     given = {**saved, **overrides}
     defaults = {name: given[name] for name in _SOUND if given.get(name) is not None}
     for name, value in defaults.items():
-        wanted, is_sound = _SOUND[name]
-        if type(value) not in (int, float) or not is_sound(value):
+        if type(value) not in (int, float) or not _SOUND[name].holds(value):
             source = "--override-generation-config" if name in overrides else GENERATION_CONFIG
             raise StartupError(
-                f"{name} in {source} must be {wanted}, not {value!r}. "
+                f"{name} in {source} must be {_SOUND[name]}, not {value!r}. "
                 "Correct it with --override-generation-config."
             )
     if defaults:

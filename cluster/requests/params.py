@@ -18,9 +18,12 @@ from samebits.cluster.requests.limits import (
 from samebits.cluster.text.limits import at_most
 from samebits.errors import RequestError
 from samebits.workers.messages import EngineInfo, Sampling
+from samebits.workers.validation import RANGES
 
 # Seeding Python's global generator, as trainers do, must not make unseeded requests repeat.
 _entropy = random.SystemRandom()
+# The numbers that `Sampling` takes as they were given.
+_PASSED_ON = [name for name in RANGES if name not in ("choice", "max_tokens", "seed", "top_k")]
 
 
 @dataclass(kw_only=True)
@@ -82,21 +85,13 @@ def resolve(
     top_k = _integer("top_k", params.top_k)
     at_most(MAX_STOPS, len(params.stop_token_ids or ()), "ids", "stop_token_ids")
     stop_ids = [_integer("stop_token_ids", token_id) for token_id in params.stop_token_ids or ()]
-    shared: dict[str, Any] = {
+    shared: dict[str, Any] = {name: _number(name, getattr(params, name)) for name in _PASSED_ON}
+    shared |= {
         "max_tokens": max_tokens,
-        "temperature": _real("temperature", params.temperature),
         "top_k": 0 if top_k == -1 or top_k >= info.vocab_size else top_k,
-        "top_p": _real("top_p", params.top_p),
-        "min_p": _real("min_p", params.min_p),
         "seed": _entropy.getrandbits(53) if seed is None else seed,  # as many as every JSON reader keeps
         "stop_token_ids": tuple(sorted({*stop_ids, *(() if params.ignore_eos else info.eos_token_ids)})),
-        "logprobs": _optional_integer("logprobs", params.logprobs),
-        "prompt_logprobs": _optional_integer("prompt_logprobs", params.prompt_logprobs),
-        "presence_penalty": _real("presence_penalty", params.presence_penalty),
-        "frequency_penalty": _real("frequency_penalty", params.frequency_penalty),
-        "repetition_penalty": _real("repetition_penalty", params.repetition_penalty),
         "logit_bias": _biases(params.logit_bias or {}),
-        "min_tokens": _integer("min_tokens", params.min_tokens),
         "grammar": grammar,
     }
     return [Sampling(choice=choice, **shared) for choice in range(n)]
@@ -142,6 +137,12 @@ def _biases(given: Mapping[Any, float]) -> tuple[tuple[int, float], ...]:
         spelled = isinstance(key, str) and re.fullmatch(r"-?[0-9]{1,18}", key)  # as JSON's keys must be
         biases.append((int(key) if spelled else _integer(name, key), _real(name, bias)))
     return tuple(sorted(biases))
+
+
+def _number(name: str, value: object) -> float | None:
+    if value is None and RANGES[name].optional:
+        return None
+    return _integer(name, value) if RANGES[name].whole else _real(name, value)
 
 
 def _integer(name: str, value: Any) -> int:

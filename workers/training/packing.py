@@ -11,7 +11,7 @@ from torch import Tensor
 from samebits.errors import RequestError
 from samebits.workers.models.spec import ModelSpec
 from samebits.workers.scheduling.sampling_state import MIN_TEMPERATURE
-from samebits.workers.validation import MAX_TEMPERATURE
+from samebits.workers.validation import RANGES, check_number
 
 TokenLists = Iterable[Iterable[int] | Tensor] | Tensor
 
@@ -134,9 +134,6 @@ def _temperatures(given: object, count: int) -> list[float]:
     if len(values) != count:
         raise RequestError(f"temperature has {len(values)} values for {count} answers.", "temperature")
     for value in values:
-        if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) <= MAX_TEMPERATURE:
-            raise RequestError(
-                f"temperature must be a number from 0 to {MAX_TEMPERATURE:.0f}, not {value!r}.", "temperature"
-            )
+        check_number("temperature", value, RANGES["temperature"])
     # The server reports a greedy answer's logprobs unscaled.
     return [1.0 if value < MIN_TEMPERATURE else float(value) for value in values]

@@ -49,6 +49,24 @@ def test_the_models_defaults_yield_to_the_flag_and_to_the_request(tmp_path):
             resolved({}, override_generation_config=bad)
 
 
+@pytest.mark.parametrize("bad", [{"repetition_penalty": 2000}, {"temperature": 2e6}], ids=str)
+def test_a_default_that_no_request_could_use_is_refused_at_the_start(bad, tmp_path):
+    [name] = bad
+    with pytest.raises(StartupError, match=f"{name} in --override-generation-config must be a number from"):
+        Intake(None, FrontOptions(override_generation_config=bad))
+    (tmp_path / "generation_config.json").write_text(json.dumps(bad))
+    with pytest.raises(StartupError, match=f"{name} in generation_config.json must be a number from"):
+        Intake(tmp_path, FrontOptions(skip_tokenizer_init=True))
+    Intake(tmp_path, FrontOptions(skip_tokenizer_init=True, override_generation_config={name: 1000}))
+
+
+@pytest.mark.parametrize("top_k", [-1, 2**70])
+def test_a_default_top_k_may_keep_every_token(top_k):
+    intake = Intake(None, FrontOptions(override_generation_config={"top_k": top_k}))
+    [[answer]] = intake.open([intake.prompt([5])], [intake.default_params()], INFO)
+    assert answer.request.sampling.top_k == 0
+
+
 @pytest.mark.parametrize(
     "bad",
     [
