@@ -14,7 +14,7 @@ from samebits.cluster.routing.router import Router
 from samebits.workers.checkpoints.locate import locate
 from samebits.workers.config import EngineConfig
 from samebits.workers.models.layouts import check_layout
-from samebits.workers.models.spec import read_spec
+from samebits.workers.models.spec_reader import read_spec
 
 logger = logging.getLogger(__name__)
 

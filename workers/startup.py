@@ -24,7 +24,8 @@ from samebits.workers.messages import Checkpoint, EngineInfo
 from samebits.workers.models.layouts import check_layout
 from samebits.workers.models.load import attention_shape, load_model
 from samebits.workers.models.rope import rotary_table
-from samebits.workers.models.spec import ModelSpec, read_spec
+from samebits.workers.models.spec import ModelSpec
+from samebits.workers.models.spec_reader import read_spec
 from samebits.workers.parallel.experts import ExpertExchange, ExpertSizes
 from samebits.workers.parallel.rank_info import RankInfo
 from samebits.workers.parallel.ranks import Ranks

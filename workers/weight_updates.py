@@ -20,7 +20,8 @@ from samebits.workers.messages import Checkpoint
 from samebits.workers.models.decoder import Model
 from samebits.workers.models.load import open_checked, open_some
 from samebits.workers.models.reader import LoadedWeight, WeightReader
-from samebits.workers.models.spec import ModelSpec, read_spec
+from samebits.workers.models.spec import ModelSpec
+from samebits.workers.models.spec_reader import read_spec
 from samebits.workers.models.weights import describe_weights
 from samebits.workers.parallel.ranks import Ranks
 

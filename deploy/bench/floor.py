@@ -2,7 +2,8 @@
 
 from samebits.deploy.bench.command import PRESETS
 from samebits.deploy.bench.workloads import USUAL, WORKLOADS, Workload
-from samebits.workers.models.spec import ModelSpec, read_spec
+from samebits.workers.models.spec import ModelSpec
+from samebits.workers.models.spec_reader import read_spec
 
 _BYTES_A_SECOND = 3.0e12
 _PRODUCTS_A_SECOND = 400e12

@@ -22,7 +22,7 @@ from samebits.kernels.cuda.kernels import CudaKernels
 from samebits.kernels.cuda.tiles import TOKEN_BUCKETS, Product, Tile, product_tile, read_table, write_table
 from samebits.workers.models.load import attention_shape, load_model
 from samebits.workers.models.rope import rotary_table
-from samebits.workers.models.spec import read_spec
+from samebits.workers.models.spec_reader import read_spec
 
 # Enough that the weights come from memory, and not from the L2 cache.
 _LAYERS = 4

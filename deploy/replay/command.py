@@ -19,7 +19,7 @@ from samebits.deploy.replay.reading import read_entries
 from samebits.deploy.replay.verdicts import MATCH, Verdict
 from samebits.errors import SamebitsError
 from samebits.workers.checkpoints.locate import locate
-from samebits.workers.models.spec import read_spec
+from samebits.workers.models.spec_reader import read_spec
 
 logger = logging.getLogger(__name__)
 

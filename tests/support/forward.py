@@ -8,7 +8,7 @@ from samebits.kernels.backends.selector import select
 from samebits.kernels.sets import kernel_set
 from samebits.workers.models.load import attention_shape, load_model
 from samebits.workers.models.rope import rotary_table
-from samebits.workers.models.spec import read_spec
+from samebits.workers.models.spec_reader import read_spec
 
 
 def load(folder, *, dummy=False, device="cpu", invariant=True):

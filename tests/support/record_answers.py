@@ -14,7 +14,7 @@ import torch
 from tokenizers import Tokenizer
 
 from samebits.workers.checkpoints.locate import locate
-from samebits.workers.models.spec import read_spec
+from samebits.workers.models.spec_reader import read_spec
 from tests.support.checkpoints import FAMILIES
 from tests.support.recording import REAL_MODELS, compute, model_of
 

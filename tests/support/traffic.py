@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 from unittest.mock import patch
 
-from samebits.workers.models.spec import read_spec
+from samebits.workers.models.spec_reader import read_spec
 from samebits.workers.parallel.communicator import Communicator
 from tests.support.checkpoints import edit_config, tiny_checkpoint
 from tests.support.padding import pad_steps

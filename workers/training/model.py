@@ -17,7 +17,7 @@ from samebits.workers.checkpoints.locate import locate
 from samebits.workers.models.load import attention_shape, build_model, open_checked
 from samebits.workers.models.reader import WeightReader
 from samebits.workers.models.rope import rotary_table
-from samebits.workers.models.spec import read_spec
+from samebits.workers.models.spec_reader import read_spec
 from samebits.workers.models.weights import describe_weights
 from samebits.workers.parallel.shard import UNCUT
 from samebits.workers.training.attention import PackedHeadAttention, PackedLatentAttention

@@ -10,7 +10,7 @@ from samebits.deploy.bench.workloads import USUAL, WORKLOADS, Workload
 from samebits.deploy.cli.commands import main
 from samebits.workers.config import EngineConfig
 from samebits.workers.engine import Engine
-from samebits.workers.models.spec import read_spec
+from samebits.workers.models.spec_reader import read_spec
 from tests.support.checkpoints import FAMILIES, tiny_checkpoint
 
 

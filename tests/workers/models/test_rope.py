@@ -8,7 +8,7 @@ import transformers
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from samebits.workers.models.rope import rotary_table, softmax_scale
-from samebits.workers.models.spec import read_spec
+from samebits.workers.models.spec_reader import read_spec
 from tests.support.bits import assert_same_bits, same_bits
 from tests.support.checkpoints import tiny_checkpoint
 

@@ -7,7 +7,7 @@ import pytest
 
 from samebits.errors import StartupError
 from samebits.workers.messages import Request, Sampling
-from samebits.workers.models.spec import read_spec
+from samebits.workers.models.spec_reader import read_spec
 from tests.support.checkpoints import edit_config, tiny_checkpoint
 from tests.support.engine import run, tiny_engine
 
@@ -17,7 +17,7 @@ YARN = {"type": "yarn", "factor": 8, "original_max_position_embeddings": 256}
 
 def test_reading_a_spec_needs_no_torch():
     code = (
-        "import sys, samebits.workers.checkpoints.locate, samebits.workers.models.spec;"
+        "import sys, samebits.workers.checkpoints.locate, samebits.workers.models.spec_reader;"
         "sys.exit('torch' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -10,7 +10,7 @@ from samebits.kernels.sets import kernel_set
 from samebits.workers.config import EngineConfig
 from samebits.workers.messages import Sampling
 from samebits.workers.models.load import load_model
-from samebits.workers.models.spec import read_spec
+from samebits.workers.models.spec_reader import read_spec
 from samebits.workers.parallel.layout import shard_of
 from samebits.workers.parallel.rank_info import RankInfo
 from tests.support.checkpoints import FAMILIES, read_tensors, tiny_checkpoint

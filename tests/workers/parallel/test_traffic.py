@@ -1,6 +1,6 @@
 import pytest
 
-from samebits.workers.models.spec import read_spec
+from samebits.workers.models.spec_reader import read_spec
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.traffic import ROWS, Layout, Widths, cases, count, formula
 
