@@ -11,7 +11,7 @@ from torch import Tensor
 
 from samebits.errors import StartupError
 from samebits.kernels.arithmetic import FP8_BLOCK
-from samebits.workers.checkpoints.expert_names import Place, detect_expert_names
+from samebits.workers.checkpoints.expert_names import ExpertNames, Place, detect_expert_names
 from samebits.workers.checkpoints.files import CONFIG, check_readable, weight_files
 from samebits.workers.checkpoints.named import HeldSlice
 from samebits.workers.checkpoints.rows import Rows, count_blocks, empty_like
@@ -36,6 +36,7 @@ class StoredWeights:
         device: torch.device,
         *,
         experts: int,
+        expert_namings: Sequence[ExpertNames],
         fp8: bool,
         partial: bool = False,
     ) -> None:
@@ -47,7 +48,7 @@ class StoredWeights:
             self._tensors = _open_tensors(weight_files(source))
         else:
             self._tensors = {name: HeldSlice(tensor) for name, tensor in source.items()}
-        self._expert_names = detect_expert_names(self._tensors)
+        self._expert_names = detect_expert_names(self._tensors, expert_namings)
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
@@ -100,7 +101,7 @@ class StoredWeights:
         return out
 
     def place(self, part: Rows) -> Place:
-        return self._expert_names.place(part, self._experts)
+        return self._expert_names.place(part.name, part.shape, self._experts)
 
     def _slice(self, place: Place, start: int, stop: int) -> Tensor:
         rows: Tensor = self._tensors[place.name][(*place.expert, slice(start, stop))]

@@ -27,6 +27,7 @@ from samebits.workers.models.decoder import (
     SpreadMixture,
 )
 from samebits.workers.models.expert_spec import ExpertSpec
+from samebits.workers.models.families.registry import EXPERT_NAMINGS
 from samebits.workers.models.reader import WeightReader
 from samebits.workers.models.rope import softmax_scale
 from samebits.workers.models.spec import LatentSpec, ModelSpec
@@ -118,7 +119,9 @@ def _open(
     spec: ModelSpec, source: Path | Mapping[str, torch.Tensor], device: torch.device, *, partial: bool
 ) -> StoredWeights:
     experts = spec.experts.count if spec.experts else 0
-    return StoredWeights(source, device, experts=experts, fp8=spec.uses_fp8, partial=partial)
+    return StoredWeights(
+        source, device, experts=experts, expert_namings=EXPERT_NAMINGS, fp8=spec.uses_fp8, partial=partial
+    )
 
 
 def _check(

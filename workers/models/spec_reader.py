@@ -1,46 +1,15 @@
-"""From a model's configuration to its spec. Importing this does not import torch."""
+"""From a configuration to a spec, by the keys that families share. This does not import torch."""
 
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from samebits.kernels.arithmetic import FP8_BLOCK, MAX_VOCABULARY
 from samebits.workers.checkpoints.files import CONFIG, GENERATION_CONFIG, read_json
-from samebits.workers.models.expert_spec import read_experts
+from samebits.workers.models.expert_spec import ExpertSpec
+from samebits.workers.models.families.base import Family
+from samebits.workers.models.families.registry import FAMILIES
 from samebits.workers.models.rope_spec import YarnScaling, read_rope
 from samebits.workers.models.settings import Settings
-from samebits.workers.models.spec import LatentSpec, ModelSpec, Multipliers
-
-
-@dataclass(frozen=True)
-class _Family:
-    architecture: str
-    defaults: dict[str, Any] = field(default_factory=dict)  # as in transformers
-    theta: float = 10000.0
-
-
-_FAMILIES = {
-    "llama": _Family("LlamaForCausalLM"),
-    "qwen2": _Family("Qwen2ForCausalLM", {"use_sliding_window": False, "max_window_layers": 28}),
-    "qwen3": _Family(
-        "Qwen3ForCausalLM", {"use_sliding_window": False, "max_window_layers": 28, "head_dim": 128}
-    ),
-    "qwen3_moe": _Family("Qwen3MoeForCausalLM", {"use_sliding_window": False}),
-    "granitemoe": _Family("GraniteMoeForCausalLM"),
-    "mixtral": _Family("MixtralForCausalLM", {"rms_norm_eps": 1e-5}, theta=1e6),
-    "deepseek_v2": _Family("DeepseekV2ForCausalLM", {"q_lora_rank": 1536, "n_shared_experts": 2}),
-    "deepseek_v3": _Family(
-        "DeepseekV3ForCausalLM",
-        {
-            "q_lora_rank": 1536,
-            "n_shared_experts": 1,
-            "first_k_dense_replace": 3,
-            "norm_topk_prob": True,
-            "routed_scaling_factor": 2.5,
-            "num_mtp_layers": 1,
-        },
-    ),
-}
+from samebits.workers.models.spec import LatentSpec, ModelSpec
 
 # Setting one of these changes a model's answers in a way that is not implemented.
 _UNIMPLEMENTED = (
@@ -60,19 +29,19 @@ _UNIMPLEMENTED = (
 
 def read_spec(folder: Path) -> ModelSpec:
     given = Settings(folder / CONFIG, read_json(folder / CONFIG))
-    family = given.choice("model_type", _FAMILIES)
-    config = Settings(given.path, {**_FAMILIES[family].defaults, **given.values})
+    family = FAMILIES[given.choice("model_type", FAMILIES)]
+    config = Settings(given.path, {**family.defaults, **given.values})
     layers, positions = config.integer("num_hidden_layers"), config.integer("max_position_embeddings")
-    rope = read_rope(config, _FAMILIES[family].theta, positions)
+    rope = read_rope(config, family.rope_theta, positions)
     if isinstance(rope.scaling, YarnScaling):  # Qwen's instructions for YaRN leave the old limit in place.
         positions = max(positions, int(rope.scaling.factor * rope.scaling.original_max_position_embeddings))
     _refuse_unimplemented(config, family)
     _refuse_sliding_window(config, family, layers, positions)
 
-    latent = _read_latent(config, family)
+    latent = family.read_latent(config) if family.read_latent else None
     heads, kv_heads, head_size = _read_heads(config, latent)
-    experts = read_experts(config, family, layers)
-    bias = config.flag("attention_bias")
+    experts = _read_experts(config, family, layers)
+    biases = family.read_biases(config)
     vocab_size = config.integer("vocab_size")
     if vocab_size > MAX_VOCABULARY:
         config.invalid("vocab_size", f"at most {MAX_VOCABULARY}")
@@ -86,13 +55,13 @@ def read_spec(folder: Path) -> ModelSpec:
         heads=heads,
         kv_heads=kv_heads,
         head_size=head_size,
-        qkv_bias=bias or family == "qwen2",
-        output_bias=bias and family != "qwen2",
-        head_norms=family in ("qwen3", "qwen3_moe"),
+        qkv_bias=biases.qkv,
+        output_bias=biases.output,
+        head_norms=family.head_norms,
         rope=rope,
         latent=latent,
         experts=experts,
-        multipliers=_read_multipliers(config) if family == "granitemoe" else Multipliers(),
+        multipliers=family.read_multipliers(config),
         max_positions=positions,
         eos_token_ids=_read_end_tokens(config, vocab_size),
         uses_fp8=_read_fp8(config),
@@ -102,8 +71,8 @@ def read_spec(folder: Path) -> ModelSpec:
     )
 
 
-def _refuse_unimplemented(config: Settings, family: str) -> None:
-    architectures = [_FAMILIES[family].architecture]
+def _refuse_unimplemented(config: Settings, family: Family) -> None:
+    architectures = [family.architecture]
     config.choice("architectures", [architectures], architectures)
     config.choice("hidden_act", ["silu", "swish"], "silu")
     config.choice("is_causal", [True], True)
@@ -111,28 +80,13 @@ def _refuse_unimplemented(config: Settings, family: str) -> None:
         config.refuse(key)
 
 
-def _refuse_sliding_window(config: Settings, family: str, layers: int, positions: int) -> None:
+def _refuse_sliding_window(config: Settings, family: Family, layers: int, positions: int) -> None:
     full = ["full_attention"] * layers
     config.choice("layer_types", [full], full)
-    if not config.flag("use_sliding_window", True):
-        return
-    if family in ("qwen2", "qwen3") and config.integer("max_window_layers", least=0) >= layers:
+    if not config.flag("use_sliding_window", True) or family.read_first_window_layer(config) >= layers:
         return
     if config.has("sliding_window") and config.integer("sliding_window") < positions:
         config.refuse("sliding_window")
-
-
-def _read_latent(config: Settings, family: str) -> LatentSpec | None:
-    if not family.startswith("deepseek"):
-        return None
-    config.choice("attention_bias", [False], False)
-    return LatentSpec(
-        query_rank=config.integer("q_lora_rank", 0, least=0),
-        size=config.integer("kv_lora_rank"),
-        plain_size=config.integer("qk_nope_head_dim"),
-        value_size=config.integer("v_head_dim"),
-        interleaved=config.flag("rope_interleave", True),
-    )
 
 
 def _read_heads(config: Settings, latent: LatentSpec | None) -> tuple[int, int, int]:
@@ -150,13 +104,14 @@ def _read_heads(config: Settings, latent: LatentSpec | None) -> tuple[int, int, 
     return heads, kv_heads, head_size
 
 
-def _read_multipliers(config: Settings) -> Multipliers:
-    return Multipliers(
-        embedding=config.number("embedding_multiplier", 1),
-        attention=config.number("attention_multiplier", 1),
-        residual=config.number("residual_multiplier", 1),
-        logits=1 / config.number("logits_scaling", 1),
-    )
+def _read_experts(config: Settings, family: Family, layers: int) -> ExpertSpec | None:
+    if family.read_experts is None:
+        return None
+    experts = family.read_experts(config, layers)
+    eligible = experts.count // experts.groups * experts.top_groups
+    if experts.top_k > eligible:
+        config.invalid("num_experts_per_tok", f"at most the {eligible} experts that a token can choose from")
+    return experts if experts.layers else None
 
 
 def _read_end_tokens(config: Settings, vocab_size: int) -> tuple[int, ...]:

@@ -6,6 +6,7 @@ import torch
 from samebits.workers.checkpoints import hashing
 from samebits.workers.checkpoints.digest import Digest
 from samebits.workers.checkpoints.dummy import DummyWeights
+from samebits.workers.checkpoints.expert_names import SEPARATE
 from samebits.workers.checkpoints.rows import FP8, Rows
 from samebits.workers.checkpoints.stored import StoredWeights
 from tests.support.bits import assert_same_bits, same_bits
@@ -95,7 +96,8 @@ def test_dummy_rows_are_the_same_in_any_slice(dtype):
 def test_stored_rows_and_their_scales_are_the_same_in_any_slice():
     folder = tiny_checkpoint("qwen3_fp8")
     part = Rows.whole("model.layers.0.mlp.up_proj.weight", 320, 256)
-    stored, tensors = StoredWeights(folder, CPU, experts=0, fp8=True), read_tensors(folder)
+    stored = StoredWeights(folder, CPU, experts=0, expert_namings=[SEPARATE], fp8=True)
+    tensors = read_tensors(folder)
     scales = tensors[part.scales.name].repeat_interleave(128, 0)[:320]
     for cut in (slice(127, 129), slice(131, 320, 2)):
         assert_same_bits(stored.read([part[cut]], FP8).float(), tensors[part.name].float()[cut])

@@ -55,6 +55,17 @@ def test_stacked_experts_are_the_same_model(tmp_path, family):
     assert_same_model(tmp_path, family)
 
 
+def test_a_family_may_store_its_experts_under_the_names_of_another(copy_of):
+    def as_mixtral(name):
+        for role, number in {"gate": 1, "up": 3, "down": 2}.items():
+            name = name.replace(f"{role}_proj", f"w{number}")
+        return name.replace(".mlp.", ".block_sparse_moe.")
+
+    folder = copy_of("qwen3_moe")
+    write_tensors(folder, {as_mixtral(name): tensor for name, tensor in read_tensors(folder).items()})
+    assert_same_model(folder, "qwen3_moe")
+
+
 @pytest.mark.parametrize(("dtype", "name"), [(torch.float16, "fp16"), (torch.float32, "fp32")])
 def test_other_floats_are_rounded_to_bf16_with_a_log_line(copy_of, caplog, dtype, name):
     tensors = {

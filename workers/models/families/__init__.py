@@ -1,0 +1,1 @@
+"""A module for each model family. Importing these does not import torch."""
