@@ -118,10 +118,11 @@ def matching_folder(spec: ModelSpec, checkpoint: Checkpoint) -> Path:
         json.loads(each.canonical()) | {"quantization": "FP8" if each.uses_fp8 else "none"}
         for each in (spec, read_spec(folder))
     )
-    for key, served in ours.items():
-        if theirs[key] != served:
+    for key in ours | theirs:  # either side leaves out a field that is at its default
+        served, given = ours.get(key, "its default"), theirs.get(key, "its default")
+        if given != served:
             raise StartupError(
-                f"{folder / CONFIG} is of another model: it gives {key} = {theirs[key]}, and the served one "
+                f"{folder / CONFIG} is of another model: it gives {key} = {given}, and the served one "
                 f"{served}. Only weights can be updated: for another model, start anew."
             )
     return folder

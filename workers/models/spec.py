@@ -1,7 +1,8 @@
 """What a model computes. Importing this does not import torch."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, fields
+from typing import Any
 
 from samebits.workers.models.expert_spec import ExpertSpec
 from samebits.workers.models.rope_spec import RopeSpec
@@ -30,6 +31,11 @@ class Multipliers:
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSpec:
+    """Give a new field, here or in a part, a plain default that means what models did without it.
+
+    Then no fingerprint changes, and a spec that was pickled earlier still has every field.
+    """
+
     vocab_size: int
     hidden_size: int
     layers: int
@@ -63,7 +69,24 @@ class ModelSpec:
 
     def canonical(self) -> str:
         """Everything in the configuration that affects bits, however it was spelled."""
-        fields = asdict(self)
+        written = _written_fields(self)
         for name in ("max_positions", "eos_token_ids", "uses_fp8", "prediction_layers"):
-            del fields[name]
-        return json.dumps(fields, sort_keys=True, separators=(",", ":"))
+            del written[name]
+        return json.dumps(written, default=_written_fields, sort_keys=True, separators=(",", ":"))
+
+
+# Released fingerprints include these even at their defaults. Never add to this, or remove from it.
+_ALWAYS_WRITTEN = {
+    ExpertSpec: {"shared_width", "router_bias", "scoring", "scale", "groups", "top_groups", "group_leaders"},
+    Multipliers: {"embedding", "attention", "residual", "logits"},
+}
+
+
+def _written_fields(part: Any) -> dict[str, Any]:
+    """A field at its default is left out, so that adding one changes no existing model's fingerprint."""
+    always = {name for kind, names in _ALWAYS_WRITTEN.items() if isinstance(part, kind) for name in names}
+    return {
+        field.name: getattr(part, field.name)
+        for field in fields(part)
+        if field.name in always or getattr(part, field.name) != field.default
+    }

@@ -5,11 +5,14 @@ from contextlib import closing
 import pytest
 import torch
 
-from samebits.errors import RequestError, SamebitsError
+from samebits.errors import RequestError, SamebitsError, StartupError
+from samebits.workers import weight_updates
 from samebits.workers.engine import Engine
-from samebits.workers.messages import Request, Sampling
+from samebits.workers.messages import Checkpoint, Request, Sampling
+from samebits.workers.models.spec_reader import read_spec
 from tests.support.checkpoints import dequantize, edit_config, tiny_checkpoint
 from tests.support.engine import DENSE, FP8, tiny_engine
+from tests.support.specs import with_new_field
 from tests.support.versions import checkpoint, generate, later_tensors, state, tiny_llm
 
 # Among the last to be read, so that a write before the check would show.
@@ -61,6 +64,21 @@ def test_a_bad_folder(refuses, tmp_path):
     refuses(tmp_path, "truncated or damaged")
     edit_config(tmp_path, rms_norm_eps=0.5)
     refuses(tmp_path, "of another model: it gives epsilon = 0.5")
+
+
+def test_a_field_that_only_one_side_sets_makes_another_model(monkeypatch):
+    folder = tiny_checkpoint(DENSE)
+
+    def update(*windows):
+        served, given = (with_new_field(read_spec(folder), "window", default=0, value=x) for x in windows)
+        monkeypatch.setattr(weight_updates, "read_spec", lambda _: given)
+        return weight_updates.matching_folder(served, Checkpoint(str(folder)))
+
+    assert update(0, 0) == update(64, 64) == folder
+    with pytest.raises(StartupError, match="gives window = 64, and the served one its default"):
+        update(0, 64)
+    with pytest.raises(StartupError, match="gives window = its default, and the served one 64"):
+        update(64, 0)
 
 
 def test_bad_named_tensors(refuses):

@@ -2,6 +2,7 @@ import json
 import subprocess
 import sys
 from contextlib import closing
+from dataclasses import replace
 
 import pytest
 
@@ -10,6 +11,7 @@ from samebits.workers.messages import Request, Sampling
 from samebits.workers.models.spec_reader import read_spec
 from tests.support.checkpoints import edit_config, tiny_checkpoint
 from tests.support.engine import run, tiny_engine
+from tests.support.specs import with_new_field
 
 FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
 YARN = {"type": "yarn", "factor": 8, "original_max_position_embeddings": 256}
@@ -49,6 +51,20 @@ def test_canonical_form_holds_just_what_affects_bits(copy_of):
     assert canonical() == canonical(max_position_embeddings=64, eos_token_id=7, dtype="float16", note="x")
     changes = ["rms_norm_eps", "logits_scaling", "attention_multiplier", "num_experts_per_tok"]
     assert len({canonical(), *(canonical(**{key: 2}) for key in changes)}) == 1 + len(changes)
+
+
+@pytest.mark.parametrize("part", [None, "rope", "latent", "experts", "multipliers"])
+@pytest.mark.parametrize(("default", "other"), [(None, 0), (1.0, 2.0), ((), (1, 3))])
+def test_a_new_field_is_in_the_canonical_form_unless_at_its_default(part, default, other):
+    spec = read_spec(tiny_checkpoint("deepseek_v3"))
+
+    def canonical(value):
+        grown = with_new_field(getattr(spec, part) if part else spec, "new", default=default, value=value)
+        return (replace(spec, **{part: grown}) if part else grown).canonical()
+
+    assert canonical(default) == spec.canonical()
+    written = json.loads(canonical(other))
+    assert json.dumps((written[part] if part else written)["new"]) == json.dumps(other)
 
 
 def test_end_tokens_come_from_both_files(copy_of):
