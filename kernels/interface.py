@@ -4,9 +4,9 @@ Activations are bf16 unless a method says otherwise. Their last dimension is con
 strided views. No method changes its arguments, and on a GPU none waits for the device.
 """
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from dataclasses import dataclass
-from typing import Generic, Literal, NamedTuple, TypeVar
+from typing import Literal, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -66,31 +66,12 @@ NO_TOKEN = -1
 NO_EXPERT = -1
 
 
-class KernelSet(ABC, Generic[GroupsT]):
-    """One implementation of the operations, on one device."""
+class DecoderKernels(Protocol[GroupsT]):
+    """The operations that the decoder calls. A trainer has its own, with gradients."""
 
-    invariant: bool
-
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
-
-    def pack(self, values: Tensor, scales: Tensor | None = None, bias: Tensor | None = None) -> Matrix:
-        """Move a weight to the device, in the layout that this set multiplies by.
-
-        `values` is [rows, columns] or [stack, rows, columns], in bf16 or float8_e4m3fn. FP8 comes with fp32
-        `scales`, one for each row and each FP8_BLOCK columns, so that rows can be cut and joined freely.
-        `bias` is bf16 [rows].
-        """
-
-        def place(part: Tensor | None) -> Tensor | None:
-            return None if part is None else part.to(self.device).contiguous()
-
-        rows, columns = values.shape[-2:]
-        return Matrix(rows, columns, values.to(self.device).contiguous(), place(scales), place(bias))
-
+    @abstractmethod
     def embed(self, table: Matrix, ids: Tensor) -> Tensor:
         """The rows of a bf16 `table` that the int32 `ids` name."""
-        return table.values.index_select(0, ids)
 
     @abstractmethod
     def linear(self, x: Tensor, weight: Matrix, dtype: torch.dtype = torch.bfloat16) -> Tensor:
@@ -99,10 +80,6 @@ class KernelSet(ABC, Generic[GroupsT]):
     @abstractmethod
     def gated_linear(self, x: Tensor, weight: Matrix) -> Tensor:
         """silu(gate) * up, where the first half of the rows gives gate and the second gives up. No bias."""
-
-    @abstractmethod
-    def head_linear(self, x: Tensor, weight: Matrix, scale: float = 1.0) -> Tensor:
-        """[tokens, heads, columns] to [tokens, heads, rows], through a bf16 stack of one matrix a head."""
 
     @abstractmethod
     def norm(self, x: Tensor, gain: Tensor, epsilon: float) -> Tensor:
@@ -139,6 +116,36 @@ class KernelSet(ABC, Generic[GroupsT]):
     @abstractmethod
     def combine(self, outputs: Tensor, weights: Tensor, shared: Tensor | None = None) -> Tensor:
         """The weighted sum of [tokens, slots, width] over its slots, plus the shared experts' output."""
+
+
+class KernelSet(DecoderKernels[GroupsT]):
+    """One implementation of all the operations, on one device."""
+
+    invariant: bool
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def pack(self, values: Tensor, scales: Tensor | None = None, bias: Tensor | None = None) -> Matrix:
+        """Move a weight to the device, in the layout that this set multiplies by.
+
+        `values` is [rows, columns] or [stack, rows, columns], in bf16 or float8_e4m3fn. FP8 comes with fp32
+        `scales`, one for each row and each FP8_BLOCK columns, so that rows can be cut and joined freely.
+        `bias` is bf16 [rows].
+        """
+
+        def place(part: Tensor | None) -> Tensor | None:
+            return None if part is None else part.to(self.device).contiguous()
+
+        rows, columns = values.shape[-2:]
+        return Matrix(rows, columns, values.to(self.device).contiguous(), place(scales), place(bias))
+
+    def embed(self, table: Matrix, ids: Tensor) -> Tensor:
+        return table.values.index_select(0, ids)
+
+    @abstractmethod
+    def head_linear(self, x: Tensor, weight: Matrix, scale: float = 1.0) -> Tensor:
+        """[tokens, heads, columns] to [tokens, heads, rows], through a bf16 stack of one matrix a head."""
 
     @abstractmethod
     def truncate(self, logits: Tensor, truncation: Truncation) -> Tensor:

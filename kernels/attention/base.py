@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -87,6 +87,23 @@ class LatentWeights(NamedTuple):
     value_up: Matrix  # [heads, a value's size, latent size]
 
 
+class DecoderAttention(Protocol):
+    """Attention as the decoder uses it, with a method for each kind of layer. A trainer has its own."""
+
+    @property
+    def shape(self) -> AttentionShape: ...
+
+    @property
+    def faults(self) -> Tensor | None:
+        """As in PagedAttention, or None if a fault shows as NaN in the output."""
+
+    def attend_heads(self, layer: int, qkv: Tensor, norms: HeadNorms | None) -> Tensor:
+        """See `HeadAttention.attend`."""
+
+    def attend_latents(self, layer: int, queries: Tensor, latents: Tensor, weights: LatentWeights) -> Tensor:
+        """See `LatentAttention.attend`."""
+
+
 class PagedAttention(ABC):
     """Owns the cache of every layer. A step is one `begin`, then one `attend` for each layer.
 
@@ -134,9 +151,19 @@ class PagedAttention(ABC):
         that only decodes, or is empty.
         """
 
+    # A backend is built for a model's shape, so it is asked only for the kind that it overrides.
+    def attend_heads(self, layer: int, qkv: Tensor, norms: HeadNorms | None) -> Tensor:
+        raise NotImplementedError
+
+    def attend_latents(self, layer: int, queries: Tensor, latents: Tensor, weights: LatentWeights) -> Tensor:
+        raise NotImplementedError
+
 
 class HeadAttention(PagedAttention):
     """Multi-head and grouped-query attention."""
+
+    def attend_heads(self, layer: int, qkv: Tensor, norms: HeadNorms | None) -> Tensor:
+        return self.attend(layer, qkv, norms)
 
     @abstractmethod
     def attend(self, layer: int, qkv: Tensor, norms: HeadNorms | None = None) -> Tensor:
@@ -148,6 +175,9 @@ class LatentAttention(PagedAttention):
 
     def cache_shape(self, blocks: int) -> tuple[int, ...]:
         return (blocks, self.capacity.block_size, self.shape.latent_size + self.shape.head_size)
+
+    def attend_latents(self, layer: int, queries: Tensor, latents: Tensor, weights: LatentWeights) -> Tensor:
+        return self.attend(layer, queries, latents, weights)
 
     def attend(self, layer: int, queries: Tensor, latents: Tensor, weights: LatentWeights) -> Tensor:
         """From queries [rows, heads, unrotated size + head_size] and latents [rows, latent_size + head_size]

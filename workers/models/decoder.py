@@ -8,14 +8,8 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from samebits.kernels.attention.base import (
-    HeadAttention,
-    HeadNorms,
-    LatentAttention,
-    LatentWeights,
-    PagedAttention,
-)
-from samebits.kernels.interface import KernelSet, Matrix, Routing
+from samebits.kernels.attention.base import DecoderAttention, HeadNorms, LatentWeights
+from samebits.kernels.interface import DecoderKernels, KernelSet, Matrix, Routing
 from samebits.workers.checkpoints.digest import Digest
 from samebits.workers.models.reader import LoadedWeight
 from samebits.workers.models.spec import ModelSpec
@@ -34,8 +28,8 @@ class HeadBlock:
     output: Matrix
     tensor: TensorParallel
 
-    def __call__(self, kernels: KernelSet[Any], x: Tensor, attention: PagedAttention) -> Tensor:
-        mixed = cast(HeadAttention, attention).attend(self.layer, kernels.linear(x, self.qkv), self.norms)
+    def __call__(self, kernels: DecoderKernels[Any], x: Tensor, attention: DecoderAttention) -> Tensor:
+        mixed = attention.attend_heads(self.layer, kernels.linear(x, self.qkv), self.norms)
         return kernels.linear(self.tensor.widen(mixed), self.output)
 
 
@@ -58,7 +52,7 @@ class LatentBlock:
     output: Matrix
     tensor: TensorParallel
 
-    def __call__(self, kernels: KernelSet[Any], x: Tensor, attention: PagedAttention) -> Tensor:
+    def __call__(self, kernels: DecoderKernels[Any], x: Tensor, attention: DecoderAttention) -> Tensor:
         shape = attention.shape
         projected, cached = kernels.linear(x, self.down), shape.latent_size + shape.head_size
         queries, latents = projected[:, :-cached], projected[:, -cached:]
@@ -66,7 +60,7 @@ class LatentBlock:
             queries = kernels.norm(queries, self.query_up.gain, self.weights.epsilon)
             queries = kernels.linear(queries, self.query_up.matrix)
         queries = torch.unflatten(queries, 1, (shape.heads, -1))
-        mixed = cast(LatentAttention, attention).attend(self.layer, queries, latents, self.weights)
+        mixed = attention.attend_latents(self.layer, queries, latents, self.weights)
         return kernels.linear(self.tensor.widen(mixed), self.output)
 
 
@@ -76,7 +70,7 @@ class Mlp:
     down: Matrix
     tensor: TensorParallel
 
-    def __call__(self, kernels: KernelSet[Any], x: Tensor) -> Tensor:
+    def __call__(self, kernels: DecoderKernels[Any], x: Tensor) -> Tensor:
         return kernels.linear(self.tensor.widen(kernels.gated_linear(x, self.gate_up)), self.down)
 
 
@@ -89,7 +83,7 @@ class Experts:
     down: Matrix
     tensor: TensorParallel
 
-    def __call__(self, kernels: KernelSet[Any], x: Tensor, expert_ids: Tensor) -> Tensor:
+    def __call__(self, kernels: DecoderKernels[Any], x: Tensor, expert_ids: Tensor) -> Tensor:
         groups = kernels.group(expert_ids, self.count)
         inner = self.tensor.widen(kernels.expert_gated_linear(x, self.gate_up, groups))
         return kernels.expert_linear(inner, self.down, groups)
@@ -100,10 +94,10 @@ class Mixture:
     router: Matrix
     router_bias: Tensor | None
     routing: Routing
-    experts: Callable[[KernelSet[Any], Tensor, Tensor], Tensor]
+    experts: Callable[[DecoderKernels[Any], Tensor, Tensor], Tensor]
     shared: Mlp | None
 
-    def __call__(self, kernels: KernelSet[Any], x: Tensor) -> Tensor:
+    def __call__(self, kernels: DecoderKernels[Any], x: Tensor) -> Tensor:
         logits = kernels.linear(x, self.router, torch.float32)
         expert_ids, weights = kernels.route(logits, self.routing, self.router_bias)
         # First, so that a GPU fetches their weights while the router runs.
@@ -118,7 +112,7 @@ class SpreadExperts:
     here: Experts
     exchange: ExpertExchange
 
-    def __call__(self, kernels: KernelSet[Any], x: Tensor, expert_ids: Tensor) -> Tensor:
+    def __call__(self, kernels: DecoderKernels[Any], x: Tensor, expert_ids: Tensor) -> Tensor:
         return self.exchange.dispatch(x, expert_ids, partial(self.here, kernels))
 
 
@@ -129,7 +123,7 @@ class SpreadMixture:
     mixture: Mixture
     exchange: ExpertExchange
 
-    def __call__(self, kernels: KernelSet[Any], x: Tensor) -> Tensor:
+    def __call__(self, kernels: DecoderKernels[Any], x: Tensor) -> Tensor:
         return self.exchange.all_rows(self.mixture(kernels, self.exchange.home_rows(x)), len(x))
 
 
@@ -150,37 +144,26 @@ def scale_rows(x: Tensor, factor: float) -> Tensor:
     return x.float().mul_(factor).bfloat16()
 
 
-def head_logits(kernels: KernelSet[Any], hidden: Tensor, head: Matrix, scale: float) -> Tensor:
+def head_logits(kernels: DecoderKernels[Any], hidden: Tensor, head: Matrix, scale: float) -> Tensor:
     logits = kernels.linear(hidden, head, torch.float32)
     # Never a divide: by a scalar, torch divides on a CPU and multiplies by the reciprocal on a GPU.
     return logits if scale == 1 else logits.mul_(scale)
 
 
 @dataclass(frozen=True)
-class Model:
+class Decoder:
+    """The forward pass, on a server's weights and kernels or on a trainer's."""
+
     spec: ModelSpec
-    kernels: KernelSet[Any]
+    kernels: DecoderKernels[Any]
     embedding: Matrix
     first_gain: Tensor
     layers: tuple[Layer, ...]
     head: Matrix
     tensor: TensorParallel
-    digest: Digest  # of this rank's weights when they were loaded
-    weight_bytes: int
     scale_rows: Callable[[Tensor, float], Tensor] = scale_rows  # a trainer gives its own
-    held: tuple[LoadedWeight, ...] = ()  # the same weights by name, for an update
 
-    @property
-    def weights_digest(self) -> str:
-        return self.digest.hexdigest()
-
-    @property
-    def local_experts(self) -> Experts | None:
-        """With EP, this rank's experts of one layer. All layers' have the same shape."""
-        mixtures = (layer.mlp.mixture for layer in self.layers if isinstance(layer.mlp, SpreadMixture))
-        return next((cast(SpreadExperts, mixture.experts).here for mixture in mixtures), None)
-
-    def forward(self, token_ids: Tensor, attention: PagedAttention) -> Tensor:
+    def forward(self, token_ids: Tensor, attention: DecoderAttention) -> Tensor:
         """From int32 [rows] to bf16 [rows, hidden], after the final norm. Call `attention.begin` first."""
         kernels, epsilon, multipliers = self.kernels, self.spec.epsilon, self.spec.multipliers
         tensor = self.tensor
@@ -194,10 +177,31 @@ class Model:
             x = layer.mlp(kernels, x)
             x = x if isinstance(layer.mlp, SpreadMixture) else tensor.join(x)
             x, residual = kernels.add_norm(x, residual, layer.next_gain, epsilon, multipliers.residual)
-        tensor.join_faults_(attention.faults, len(token_ids))
+        if attention.faults is not None:
+            tensor.join_faults_(attention.faults, len(token_ids))
         return x
 
     def logits(self, hidden: Tensor) -> Tensor:
         """fp32 [rows, vocabulary]."""
         logits = head_logits(self.kernels, hidden, self.head, self.spec.multipliers.logits)
         return self.tensor.join_logits(logits, self.spec.vocab_size)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Model(Decoder):
+    """A decoder as a server has loaded it."""
+
+    kernels: KernelSet[Any]
+    digest: Digest  # of this rank's weights when they were loaded
+    weight_bytes: int
+    held: tuple[LoadedWeight, ...]  # the same weights by name, for an update
+
+    @property
+    def weights_digest(self) -> str:
+        return self.digest.hexdigest()
+
+    @property
+    def local_experts(self) -> Experts | None:
+        """With EP, this rank's experts of one layer. All layers' have the same shape."""
+        mixtures = (layer.mlp.mixture for layer in self.layers if isinstance(layer.mlp, SpreadMixture))
+        return next((cast(SpreadExperts, mixture.experts).here for mixture in mixtures), None)

@@ -1,7 +1,7 @@
 """From a spec and a folder to a model on a kernel set."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +9,13 @@ import torch
 
 from samebits.errors import StartupError
 from samebits.kernels.attention.base import AttentionShape, HeadNorms, LatentWeights
-from samebits.kernels.interface import KernelSet, Routing
+from samebits.kernels.interface import DecoderKernels, KernelSet, Routing
 from samebits.workers.checkpoints.dummy import DummyWeights
 from samebits.workers.checkpoints.files import CONFIG
 from samebits.workers.checkpoints.rows import Rows, WeightSource
 from samebits.workers.checkpoints.stored import StoredWeights
 from samebits.workers.models.decoder import (
+    Decoder,
     Experts,
     HeadBlock,
     LatentBlock,
@@ -28,7 +29,7 @@ from samebits.workers.models.decoder import (
 )
 from samebits.workers.models.expert_spec import ExpertSpec
 from samebits.workers.models.families.registry import EXPERT_NAMINGS
-from samebits.workers.models.reader import WeightReader
+from samebits.workers.models.reader import DecoderWeights, WeightReader
 from samebits.workers.models.rope import softmax_scale
 from samebits.workers.models.spec import LatentSpec, ModelSpec
 from samebits.workers.models.weights import EMBEDDING, HEAD, Weight, describe_weights, is_spare
@@ -39,7 +40,7 @@ from samebits.workers.parallel.tensor import ALONE, TensorParallel
 # DeepSeek's code and transformers use this for MLA's inner norms, whatever rms_norm_eps says.
 _LATENT_EPSILON = 1e-6
 _ROWS_COMPARED_AT_ONCE = 4096
-# Listed here because a trainer calls `build_model` under torch.compile, which cannot trace `fields`.
+# Listed here because a trainer calls `build_decoder` under torch.compile, which cannot trace `fields`.
 _ROUTING_FIELDS = tuple(field.name for field in fields(Routing))
 
 
@@ -66,25 +67,25 @@ def load_model(
     else:
         source = open_checked(spec, folder, shard, kernels.device)
     reader = WeightReader(describe_weights(spec, shard), source, kernels)
-    model = build_model(spec, reader, kernels, shard, tensor, exchange)
-    return replace(model, held=tuple(reader.held))
+    decoder = build_decoder(spec, reader, kernels, shard, tensor, exchange)
+    return Model(**vars(decoder), digest=reader.digest, weight_bytes=reader.nbytes, held=tuple(reader.held))
 
 
-def build_model(
+def build_decoder(
     spec: ModelSpec,
-    reader: WeightReader,
-    kernels: KernelSet[Any],
+    reader: DecoderWeights,
+    kernels: DecoderKernels[Any],
     shard: Shard = UNCUT,
     tensor: TensorParallel = ALONE,
     exchange: ExpertExchange | None = None,
-) -> Model:
+) -> Decoder:
     embedding = reader.bf16_matrix("embedding")
     head = embedding if spec.tied_embeddings else reader.matrix("head")
     gains = [reader.vector(f"{layer}.attention_gain") for layer in range(spec.layers)]
     gains.append(reader.vector("final_gain"))
     loader = _LayerLoader(spec, reader, shard, tensor, exchange)
     layers = tuple(loader.layer(layer, gains[layer + 1]) for layer in range(spec.layers))
-    return Model(spec, kernels, embedding, gains[0], layers, head, tensor, reader.digest, reader.nbytes)
+    return Decoder(spec, kernels, embedding, gains[0], layers, head, tensor)
 
 
 def open_checked(spec: ModelSpec, folder: Path, shard: Shard, device: torch.device) -> StoredWeights:
@@ -151,7 +152,7 @@ def _same_rows(stored: StoredWeights, first: Rows, second: Rows) -> bool:
 @dataclass(frozen=True)
 class _LayerLoader:
     spec: ModelSpec
-    reader: WeightReader
+    reader: DecoderWeights
     shard: Shard
     tensor: TensorParallel
     exchange: ExpertExchange | None

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import groupby
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -23,6 +23,16 @@ class LoadedWeight(NamedTuple):
     form: Form
     tensors: tuple[Tensor, ...]
     digest: Digest
+
+
+class DecoderWeights(Protocol):
+    """Gives a decoder's weights, by their names in `describe_weights`. A trainer's have gradients."""
+
+    def vector(self, name: str) -> Tensor: ...
+
+    def matrix(self, name: str) -> Matrix: ...
+
+    def bf16_matrix(self, name: str, *, transposed: bool = False) -> Matrix: ...
 
 
 class WeightReader:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from samebits.kernels.interface import KernelSet, Matrix
+from samebits.kernels.interface import DecoderKernels, Matrix
 from samebits.workers.parallel.communicator import Communicator
 from samebits.workers.parallel.shard import Share
 from samebits.workers.parallel.symmetric import SymmetricSum
@@ -35,7 +35,9 @@ class TensorParallel:
             return self._side_by_side(x)
         return self.symmetric.add(x) if self.symmetric and self.symmetric.takes(x) else self.group.add_(x)
 
-    def embed(self, kernels: KernelSet[Any], table: Matrix, token_ids: Tensor, vocabulary: int) -> Tensor:
+    def embed(
+        self, kernels: DecoderKernels[Any], table: Matrix, token_ids: Tensor, vocabulary: int
+    ) -> Tensor:
         if self.group.size == 1:
             return kernels.embed(table, token_ids)
         own = token_ids - Share(self.group.index, self.group.size).of(vocabulary).start

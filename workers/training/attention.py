@@ -4,7 +4,6 @@
 """
 
 from dataclasses import dataclass
-from typing import cast
 
 import numpy as np
 import torch
@@ -13,9 +12,7 @@ from torch import Tensor
 from samebits.kernels.attention.base import (
     AttentionShape,
     Capacity,
-    HeadAttention,
     HeadNorms,
-    LatentAttention,
     LatentWeights,
     PagedAttention,
     StepLayout,
@@ -64,9 +61,9 @@ def attend_heads(
     kv_heads: int,
 ) -> Tensor:
     shape = AttentionShape(1, heads, kv_heads, 2 * rotary.shape[-1], scale)
-    backend = cast(HeadAttention, _begin(qkv, shape, rotary, positions))
+    backend = _begin(qkv, shape, rotary, positions)
     norms = None if query_gain is None or key_gain is None else HeadNorms(query_gain, key_gain, epsilon)
-    return _show_faults(backend.attend(0, qkv, norms), backend.faults, positions)
+    return _show_faults(backend.attend_heads(0, qkv, norms), backend.faults, positions)
 
 
 def _like_values(
@@ -90,31 +87,27 @@ def attend_latents(
     shape = AttentionShape(1, queries.shape[1], 1, 2 * rotary.shape[-1], scale, len(gain))
     kernels = kernels_for(queries)
     weights = LatentWeights(gain, epsilon, kernels.pack(key_up), kernels.pack(value_up))
-    backend = cast(LatentAttention, _begin(queries, shape, rotary, positions))
-    return _show_faults(backend.attend(0, queries, latents, weights), backend.faults, positions)
+    backend = _begin(queries, shape, rotary, positions)
+    return _show_faults(backend.attend_latents(0, queries, latents, weights), backend.faults, positions)
 
 
 @dataclass(frozen=True)
 class PackedAttention:
-    """The part of PagedAttention that `Model.forward` uses."""
+    """DecoderAttention with gradients."""
 
     shape: AttentionShape
     rotary: Tensor
     positions: Tensor
     faults: None = None  # they show as NaN
 
-
-class PackedHeadAttention(PackedAttention):
-    def attend(self, layer: int, qkv: Tensor, norms: HeadNorms | None = None) -> Tensor:
+    def attend_heads(self, layer: int, qkv: Tensor, norms: HeadNorms | None) -> Tensor:
         shape, places = self.shape, (self.rotary, self.positions)
         query_gain, key_gain, epsilon = (None, None, 0.0) if norms is None else norms
         return attend_heads(
             qkv, query_gain, key_gain, *places, epsilon, shape.scale, shape.heads, shape.kv_heads
         )
 
-
-class PackedLatentAttention(PackedAttention):
-    def attend(self, layer: int, queries: Tensor, latents: Tensor, weights: LatentWeights) -> Tensor:
+    def attend_latents(self, layer: int, queries: Tensor, latents: Tensor, weights: LatentWeights) -> Tensor:
         ups, places = (weights.key_up.values, weights.value_up.values), (self.rotary, self.positions)
         return attend_latents(
             queries, latents, weights.gain, *ups, *places, weights.epsilon, self.shape.scale

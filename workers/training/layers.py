@@ -91,7 +91,7 @@ def combine(outputs: Tensor, weights: Tensor, shared: Tensor | None) -> Tensor:
 
 
 class TrainableKernels:
-    """The part of KernelSet that `Model.forward` calls. A Matrix holds its values unpacked."""
+    """DecoderKernels with gradients. A Matrix holds its values unpacked."""
 
     def embed(self, table: Matrix, ids: Tensor) -> Tensor:
         return take_rows(table.values, ids)

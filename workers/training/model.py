@@ -10,17 +10,14 @@ import torch
 from torch import Tensor, nn
 
 from samebits.errors import RequestError, SamebitsError, StartupError
-from samebits.kernels.attention.base import PagedAttention
 from samebits.kernels.backends.selector import select
-from samebits.kernels.interface import KernelSet
 from samebits.workers.checkpoints.locate import locate
-from samebits.workers.models.load import attention_shape, build_model, open_checked
-from samebits.workers.models.reader import WeightReader
+from samebits.workers.models.load import attention_shape, build_decoder, open_checked
 from samebits.workers.models.rope import rotary_table
 from samebits.workers.models.spec_reader import read_spec
 from samebits.workers.models.weights import describe_weights
 from samebits.workers.parallel.shard import UNCUT
-from samebits.workers.training.attention import PackedHeadAttention, PackedLatentAttention
+from samebits.workers.training.attention import PackedAttention
 from samebits.workers.training.layers import TrainableKernels, scale_rows, take_rows
 from samebits.workers.training.logprobs import logprobs
 from samebits.workers.training.packing import PackedBatch, TokenLists, pack
@@ -101,12 +98,11 @@ class TrainableModel(nn.Module):
         self._check(batch)
         spec = self.spec
         reader = ParameterReader(self._recipes, {name: self._tensor(name) for name in self._served_as})
-        model = build_model(spec, cast(WeightReader, reader), cast("KernelSet[Any]", TrainableKernels()))
-        model = replace(model, scale_rows=scale_rows)
-        kind = PackedLatentAttention if spec.uses_mla else PackedHeadAttention
-        attention = cast(PagedAttention, kind(self._shape, self.rotary, batch.positions))
-        hidden = take_rows(model.forward(batch.token_ids, attention), batch.scored_rows)
-        return logprobs(hidden, model.head.values, batch.targets, batch.temperatures, spec.multipliers.logits)
+        decoder = replace(build_decoder(spec, reader, TrainableKernels()), scale_rows=scale_rows)
+        attention = PackedAttention(self._shape, self.rotary, batch.positions)
+        hidden = take_rows(decoder.forward(batch.token_ids, attention), batch.scored_rows)
+        head = decoder.head.values
+        return logprobs(hidden, head, batch.targets, batch.temperatures, spec.multipliers.logits)
 
     def _check(self, batch: PackedBatch) -> None:
         if not isinstance(batch, PackedBatch):

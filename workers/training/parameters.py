@@ -120,9 +120,7 @@ cast_rows_backward.register_fake(lambda grad, parameters, spans: [x.new_empty(x.
 
 
 class ParameterReader:
-    """The part of WeightReader that `build_model` calls. What it gives has gradients."""
-
-    digest, nbytes = None, 0
+    """DecoderWeights that are cut from parameters, and so have gradients."""
 
     def __init__(self, recipes: Mapping[str, Recipe], tensors: Mapping[str, Tensor]) -> None:
         self._recipes = recipes
