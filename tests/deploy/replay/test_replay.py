@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from samebits import LLM, RequestError, SamplingParams, StructuredOutputsParams
-from samebits.deploy import cli
+from samebits.deploy.cli import commands
 from samebits.workers.checkpoints.locate import locate
 from samebits.workers.execution.runner import Runner
 from tests.support.checkpoints import SMOLLM2, edit_config, tiny_checkpoint
@@ -156,8 +156,8 @@ def test_the_narrower_tier_neither_gives_nor_checks_receipts(monkeypatch, receip
 
 
 def test_a_bad_flag_does_not_pass_for_a_mismatch(monkeypatch, capsys):
-    monkeypatch.setattr(cli, "_log_to_stderr", lambda: None)
-    assert cli.main(["replay", "model", "file", "--max-num-seqs", "0"]) == 2
+    monkeypatch.setattr(commands, "_log_to_stderr", lambda: None)
+    assert commands.main(["replay", "model", "file", "--max-num-seqs", "0"]) == 2
     assert "--max-num-seqs" in capsys.readouterr().err
 
 
