@@ -25,7 +25,8 @@ from samebits.workers.orders import (
 )
 from samebits.workers.parallel.rank_info import RankInfo
 from samebits.workers.scheduling.blocks import BlockPool
-from samebits.workers.scheduling.scheduler import Caching, Scheduler
+from samebits.workers.scheduling.scheduler import Scheduler
+from samebits.workers.scheduling.sharing import Caching
 from samebits.workers.startup import start
 from samebits.workers.validation import check_whole_request
 from samebits.workers.weight_updates import Source
@@ -81,7 +82,7 @@ class Engine:
             waiting=len(self.scheduler.waiting) + len(self.scheduler.held),
             free_blocks=self.scheduler.pool.free,
             preemptions=self.scheduler.preemptions,
-            cache_hit_tokens=self.scheduler.cache_hit_tokens,
+            cache_hit_tokens=self.scheduler.blocks.hit_tokens,
             graph_replays=self.runner.graphs.replays,
             drafted_tokens=self.scheduler.drafted_tokens,
             accepted_tokens=self.scheduler.accepted_tokens,

@@ -45,6 +45,9 @@ class Request:
     # What somebody says that the whole answer is. It is drafted, and the answer ends with the first token
     # that is drawn otherwise.
     expected: tuple[int, ...] = ()
+    priority: int = 0  # the lower runs first
+    # The same for all that one request of a client asked for, which share their turn. By default, `id`.
+    parent: int | None = None
 
 
 @dataclass(frozen=True, slots=True)

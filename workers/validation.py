@@ -5,10 +5,11 @@ from numbers import Integral, Real
 
 from samebits.errors import RequestError
 from samebits.workers.messages import EngineInfo, Request, Sampling
-from samebits.workers.ranges import Range, ranges_of
+from samebits.workers.ranges import INT64_MAX, Range, ranges_of
 
 RANGES = ranges_of(Sampling)
 _BIAS = Range(-100, 100)
+PRIORITY = Range(-INT64_MAX - 1, whole=True)
 
 
 def check_request(prompt: list[int], sampling: Sampling, info: EngineInfo) -> None:
@@ -41,6 +42,7 @@ def check_whole_request(request: Request, info: EngineInfo) -> None:
     sampling, answered = request.sampling, request.answered
     check_request(request.prompt, sampling, info)
     _check_text("cache_salt", request.cache_salt)
+    check_number("priority", request.priority, PRIORITY)
     _check_token_ids("answered", answered, info.vocab_size)
     if len(answered) and (len(answered) >= sampling.max_tokens or answered[-1] in sampling.stop_token_ids):
         raise RequestError("answered holds a whole answer, so there is nothing to go on with.", "answered")
@@ -83,8 +85,10 @@ def _check_length(prompt_length: int, max_tokens: int, limit: int) -> None:
 
 
 def _check_token_ids(name: str, ids: Sequence[int], vocab_size: int) -> None:
+    if set(map(type, ids)) == {int} and min(ids) >= 0 and max(ids) < vocab_size:  # the quick way
+        return
     for token in ids:
-        if not ((type(token) is int or _is_integer(token)) and 0 <= token < vocab_size):
+        if not (_is_integer(token) and 0 <= token < vocab_size):
             raise RequestError(
                 f"{name} holds {token!r}, but this model's token ids are whole numbers from 0 to "
                 f"{vocab_size - 1}.",

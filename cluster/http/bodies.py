@@ -11,14 +11,13 @@ from samebits.cluster.requests.params import SamplingParams, StructuredOutputsPa
 from samebits.cluster.text.limits import at_most
 from samebits.cluster.text.tokenizer import Prompt
 from samebits.errors import RequestError
-from samebits.workers.validation import RANGES
+from samebits.workers.validation import PRIORITY, RANGES
 
 # Labels and hints, which cannot change an answer.
 _IGNORED = {
     "metadata",
     "parallel_tool_calls",
     "prediction",
-    "priority",
     "prompt_cache_key",
     "prompt_cache_retention",
     "request_id",
@@ -187,6 +186,12 @@ class Body(_Numbers):
     prompt_logprobs: Whole | None = None
     truncate_prompt_tokens: Whole | None = None
     cache_salt: str | None = None
+    priority: Any = Field(None, description="A whole number. The lower runs first.")
+
+    def resolved_priority(self) -> int:
+        """Any other value is taken for a label, which cannot change an answer."""
+        given = _whole(self.priority)
+        return given if isinstance(given, int) and PRIORITY.holds(given) else 0
 
     def answer_count(self) -> int:
         """Known before anything is tokenized. A bad `n` is refused later."""

@@ -84,7 +84,9 @@ class Frontend:
         try:
             params = body.sampling_params(intake)
             prompts = body.prompts(intake, None if params.truncate_prompt_tokens else info.max_model_len)
-            opened = intake.open(prompts, [params] * len(prompts), info)
+            opened = intake.open(
+                prompts, [params] * len(prompts), info, [body.resolved_priority()] * len(prompts)
+            )
         except RequestError as error:  # name the field that the client sent
             if error.param == "structured_outputs" and not body.structured_outputs:
                 raise RequestError(

@@ -21,7 +21,7 @@ from samebits.cluster.text.tokenizer import Prompt, Tokenizer
 from samebits.errors import RequestError
 from samebits.workers.checkpoints.locate import locate
 from samebits.workers.messages import EngineInfo, Request, Sampling
-from samebits.workers.validation import check_request
+from samebits.workers.validation import PRIORITY, check_number, check_request
 
 logger = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ class Intake:
             logger.warning(
                 "The chat template never shows the model its tools. Give one with --chat-template."
             )
-        self._request_ids = itertools.count()
+        self._request_ids, self._parent_ids = itertools.count(), itertools.count()
 
     def default_params(self, **given: Any) -> SamplingParams:
         """The model's own defaults, under what is given."""
@@ -94,10 +94,15 @@ class Intake:
         return replace(tokenizer.encode(text, add_special_tokens, context=context), turn=turn)
 
     def open(
-        self, prompts: Sequence[Prompt], params: Sequence[SamplingParams], info: EngineInfo
+        self,
+        prompts: Sequence[Prompt],
+        params: Sequence[SamplingParams],
+        info: EngineInfo,
+        priorities: Sequence[int] | None = None,
     ) -> list[list[Answer]]:
         """The choices of each prompt. One bad prompt refuses them all, before any has been started."""
         opened = []
+        parent = next(self._parent_ids)
         grammars: dict[tuple[int, int], str | None] = {}  # prompts mostly share their parameters
         for index, (prompt, its_params) in enumerate(zip(prompts, params, strict=True)):
             if (kept := kept_tokens(its_params, info)) and kept < len(prompt.token_ids):
@@ -112,15 +117,34 @@ class Intake:
                 if len(prompts) == 1:
                     raise
                 raise RequestError(f"The prompt at index {index}: {error}", error.param) from None
-            opened.append([self._answer(prompt, its_params, each, info) for each in samplings])
+            priority = priorities[index] if priorities else 0
+            check_number("priority", priority, PRIORITY)
+            opened.append(
+                [self._answer(prompt, its_params, each, info, int(priority), parent) for each in samplings]
+            )
         return opened
 
-    def _answer(self, prompt: Prompt, params: SamplingParams, sampling: Sampling, info: EngineInfo) -> Answer:
+    def _answer(
+        self,
+        prompt: Prompt,
+        params: SamplingParams,
+        sampling: Sampling,
+        info: EngineInfo,
+        priority: int,
+        parent: int,
+    ) -> Answer:
         blank = None
         if params.return_receipt:
             blank = blank_receipt(prompt.token_ids, sampling, stop_strings(params), info)
             sampling = scored(sampling)
-        request = Request(next(self._request_ids), prompt.token_ids, sampling, (), cache_salt(params))
+        request = Request(
+            next(self._request_ids),
+            prompt.token_ids,
+            sampling,
+            cache_salt=cache_salt(params),
+            priority=priority,
+            parent=parent,
+        )
         return Answer(request, prompt, params, self.tokenizer, blank)
 
     def need_tokenizer(self, param: str | None) -> Tokenizer:

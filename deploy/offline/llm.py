@@ -68,11 +68,15 @@ class LLM:
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
+        priority: Sequence[int] | None = None,
     ) -> list[RequestOutput]:
-        """A prompt is a string or `{"prompt_token_ids": [...]}`. Results come in the prompts' order."""
+        """A prompt is a string or `{"prompt_token_ids": [...]}`. Results come in the prompts' order.
+
+        `priority` has a whole number for each prompt, and the lower runs first.
+        """
         several = isinstance(prompts, Iterable) and not isinstance(prompts, str | Mapping)
         listed = prompts if several else [prompts]
-        return self._answer([self._prompt(given) for given in listed], sampling_params, use_tqdm)
+        return self._answer([self._prompt(given) for given in listed], sampling_params, use_tqdm, priority)
 
     def chat(
         self,
@@ -143,7 +147,9 @@ class LLM:
                 return self._intake.prompt(text)
         raise RequestError('A prompt must be a string or {"prompt_token_ids": [...]}.', "prompt")
 
-    def _answer(self, prompts: list[Prompt], params: Params, use_tqdm: bool) -> list[RequestOutput]:
+    def _answer(
+        self, prompts: list[Prompt], params: Params, use_tqdm: bool, priority: Sequence[int] | None = None
+    ) -> list[RequestOutput]:
         if not isinstance(params, Sequence):
             params = [params or self._intake.default_params()] * len(prompts)
         if not all(isinstance(each, SamplingParams) for each in params):
@@ -155,7 +161,11 @@ class LLM:
                 f"There are {len(prompts)} prompts and {len(params)} sampling parameters. "
                 "Give one for all, or one for each."
             )
-        opened = self._intake.open(prompts, params, self.info)
+        if priority is not None and not (isinstance(priority, Sequence) and len(priority) == len(prompts)):
+            raise RequestError(
+                f"`priority` must be a list of {len(prompts)} numbers, one a prompt.", "priority"
+            )
+        opened = self._intake.open(prompts, params, self.info, priority)
         answers = [answer for choices in opened for answer in choices]
         # tqdm's None shows the bar on a terminal only.
         progress = tqdm(total=len(answers), unit="answer", leave=False, disable=None if use_tqdm else True)

@@ -115,6 +115,8 @@ class PagedAttention(ABC):
     # int32 [capacity.tokens], zeroed by `begin`. A row is set when its key or value was not finite in some
     # layer. Such elements are stored as 0, so that the cache never holds what could harm a later reader.
     faults: Tensor
+    # While set, all steps that only decode so many rows have one graph, whatever their sequences share.
+    general = False
 
     def __init__(
         self, kernels: KernelSet[Any], shape: AttentionShape, capacity: Capacity, rotary: Tensor
@@ -128,7 +130,7 @@ class PagedAttention(ABC):
 
     @abstractmethod
     def cache_shape(self, blocks: int) -> tuple[int, ...]:
-        """The shape of one layer's bf16 cache."""
+        """The shape of one layer's bf16 cache, with the blocks first."""
 
     @property
     def block_bytes(self) -> int:
@@ -140,6 +142,9 @@ class PagedAttention(ABC):
         self.cache = torch.empty(0)
         shape = (self.shape.layers, *self.cache_shape(blocks))
         self.cache = torch.zeros(shape, dtype=torch.bfloat16, device=self.device)
+
+    def copy_block(self, source: int, target: int) -> None:
+        self.cache[:, target].copy_(self.cache[:, source])
 
     @abstractmethod
     def begin(self, layout: StepLayout, rows: int) -> Hashable | None:

@@ -73,6 +73,8 @@ class Runner:
             awaited = self._drawn.index_select(0, inputs["awaited_indexes"])
             torch.clamp_min(awaited, 0, out=inputs["token_ids"][:awaiting])
 
+        for source, target in batch.copies:
+            self.attention.copy_block(source, target)
         hidden = self.graphs.forward(inputs["token_ids"], self.attention.begin(layout, rows))
 
         def logits_at(chosen_rows: Tensor) -> Tensor:

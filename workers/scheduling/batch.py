@@ -47,6 +47,7 @@ class Batch:
             sequence.computed += 1
         self.scoring: list[Scoring] = []
         self.drafts: list[Draft] = []
+        self.copies: list[tuple[int, int]] = []  # blocks to copy first, each with its target
 
     @cached_property
     def drawing(self) -> list[Sequence]:

@@ -1,13 +1,13 @@
-"""Continuous batching, first come first served.
+"""Continuous batching: which sequences run, and which of their rows each step computes.
 
 A batch may be scheduled while the one before it is in flight, but that one must be recorded before the next
 is scheduled. Batches run in order, so a block can be handed on while a step in flight still writes to it.
 While the scheduler is `drafting`, a batch must be recorded before the next is scheduled.
 """
 
-from collections import OrderedDict
-from itertools import islice
-from typing import Literal
+from collections import Counter
+from itertools import groupby, islice
+from operator import attrgetter
 
 from samebits.errors import RequestError
 from samebits.workers.config import Speculation
@@ -17,9 +17,8 @@ from samebits.workers.scheduling.batch import Batch, Outcome
 from samebits.workers.scheduling.blocks import BlockPool
 from samebits.workers.scheduling.ngram import NgramDrafter
 from samebits.workers.scheduling.sequence import Sequence
-
-# Which positions the prefix cache may hold.
-Caching = Literal["all", "prompts", "none"]
+from samebits.workers.scheduling.sharing import Caching, SharedBlocks
+from samebits.workers.scheduling.waiting import Parent, Standing, WaitingQueue
 
 # One text for every fault: which of several is seen first depends on how the prompt was chunked.
 FAULT = "The model computed a value that is not finite for this request. Check the checkpoint's weights."
@@ -45,19 +44,18 @@ class Scheduler:
     ) -> None:
         self.pool = pool
         self.block_size = block_size
-        self.max_sequences = max_sequences
+        self.max_sequences = min(max_sequences, max_tokens)
         self.max_tokens = max_tokens
         self.caching = caching
+        self.blocks = SharedBlocks(pool, block_size, caching)
         self.speculation = speculation
         # Set when a sequence has a guess, since a draft can only follow a token that has reached the host.
         self.drafting = False
         self._guessing = speculation is not None  # or once a request has expected an answer
-        # Oldest first. Only the last of `running` can be in the middle of its prompt.
-        self.running: dict[int, Sequence] = {}
-        self.waiting: OrderedDict[int, Sequence] = OrderedDict()
+        self.running: dict[int, Sequence] = {}  # oldest first
+        self.waiting = WaitingQueue(self.max_sequences)
         self.held: dict[int, Sequence] = {}  # until their grammars are compiled
         self.preemptions = 0
-        self.cache_hit_tokens = 0
         self.drafted_tokens = 0
         self.accepted_tokens = 0
 
@@ -67,18 +65,16 @@ class Scheduler:
 
     def add(self, request: Request, grammar_state: GrammarState | None = None) -> None:
         """A request with a grammar is held until its `release`."""
-        if request.id in self.running or request.id in self.waiting or request.id in self.held:
+        if request.id in self.running or self.waiting.get(request.id) or request.id in self.held:
             raise RequestError(f"Request {request.id} is still open. Give each request its own id.", "id")
         self._guessing |= bool(request.expected)
         if grammar_state:
             self.held[request.id] = Sequence(request, grammar_state)
         else:
-            self.waiting[request.id] = Sequence(
-                request, None, self.speculation and NgramDrafter(self.speculation)
-            )
+            self._queue(Sequence(request, None, self.speculation and NgramDrafter(self.speculation)))
 
     def release(self, request_id: int) -> None:
-        self.waiting[request_id] = self.held.pop(request_id)
+        self._queue(self.held.pop(request_id))
 
     def abort(self, request_id: int) -> None:
         if (held := self.held.pop(request_id, None)) and held.grammar_state:
@@ -88,23 +84,30 @@ class Scheduler:
 
     def schedule(self) -> Batch:
         size, preemptions = self.block_size, self.preemptions
-        awaiting: list[Sequence] = []
-        known: list[Sequence] = []
         for sequence in list(self.running.values()):
-            computed = sequence.computed
-            if computed == sequence.positions:
-                continue  # its last step is in flight
-            if computed == len(sequence.blocks) * size and not self._grow(sequence):
-                break
-            (awaiting if computed == len(sequence.tokens) else known).append(sequence)
-        batch = Batch(size, awaiting)
-        for sequence in known:
-            batch.add_known(sequence, self.max_tokens)
-            if self.drafting and sequence.draft and sequence.computed == len(sequence.tokens):
-                self._draft(sequence, batch)
+            # One that has computed all its positions has its last step in flight.
+            if sequence.positions > sequence.computed == len(sequence.blocks) * size:
+                self._grow(sequence)
         # A sequence that was just preempted must see its step in flight come back before it runs again.
-        if self.preemptions == preemptions:
-            self._admit(batch)
+        if self.waiting and self.preemptions == preemptions:
+            self._admit()
+        decoding: list[Sequence] = []
+        prefilling: list[Sequence] = []
+        for sequence in self.running.values():
+            if len(sequence.tokens) - sequence.computed > 1:
+                prefilling.append(sequence)
+            elif sequence.computed < sequence.positions:
+                decoding.append(sequence)
+        if prefilling:
+            self._leave_rows_for(prefilling, decoding)
+        batch = Batch(size, [each for each in decoding if each.computed == len(each.tokens)])
+        batch.copies = self.blocks.take_copies()
+        for sequence in [each for each in decoding if each.computed < len(each.tokens)]:
+            batch.add_known(sequence, self.max_tokens)
+            if self.drafting and sequence.draft:
+                self._draft(sequence, batch)
+        for sequence, rows in _divide_rows(prefilling, self.max_tokens - len(batch.token_ids)).items():
+            batch.add_known(sequence, len(batch.token_ids) + rows)
         return batch
 
     def record(self, batch: Batch, outcome: Outcome) -> list[Update]:
@@ -117,8 +120,11 @@ class Scheduler:
             if sequence.finished:
                 continue
             if end // self.block_size > sequence.sealed:
-                self._seal(sequence, end)
+                self.blocks.seal(sequence, end)
             if end == len(sequence.tokens):
+                if sequence.starting:
+                    sequence.starting = False
+                    self.blocks.caught_up(sequence)
                 updates.append(self._extend(sequence, token, logprobs))
         for draft in batch.drafts:
             sequence = batch.sequences[draft.batch_index]
@@ -166,63 +172,88 @@ class Scheduler:
             self.accepted_tokens += 1
             sequence.computed += 1
             if token >= 0:
-                self._seal(sequence, sequence.computed)
+                self.blocks.seal(sequence, sequence.computed)
             updates.append(self._extend(sequence, token, logprobs))
         kept = -(-sequence.computed // self.block_size)
         self.pool.release(sequence.blocks[kept:])
         del sequence.blocks[kept:]
         return updates
 
-    def _grow(self, sequence: Sequence) -> bool:
-        """Give it one more block, at the cost of the youngest sequences. False if it was one of them."""
+    def _leave_rows_for(self, prefilling: list[Sequence], decoding: list[Sequence]) -> None:
+        """Where decodes would fill the step, those that stand behind a prompt sit it out."""
+        wanted = min(sum(map(_rows_left, prefilling)), self.max_tokens // 2)
+        if (excess := len(decoding) + wanted - self.max_tokens) > 0:
+            best = min(map(self.waiting.standing, prefilling))
+            behind = [each for each in decoding if self.waiting.standing(each) > best]
+            for sequence in sorted(behind, key=self.waiting.standing)[-excess:]:
+                decoding.remove(sequence)
+
+    def _queue(self, sequence: Sequence) -> None:
+        self.waiting.add(sequence)
+        self.blocks.queued(sequence)
+
+    def _grow(self, sequence: Sequence) -> None:
+        """Give it one more block, at the cost of others. It may be the one that gives way."""
         while sequence.blocks:
             if blocks := self.pool.acquire([], 1):
                 sequence.blocks.extend(blocks)
-                return True
-            _, youngest = self.running.popitem()
-            self._release(youngest)
-            self.waiting[youngest.id] = youngest
-            self.waiting.move_to_end(youngest.id, last=False)
-            self.preemptions += 1
-        return False
-
-    def _admit(self, batch: Batch) -> None:
-        size = self.block_size
-        while (
-            self.waiting
-            and len(batch.sequences) < self.max_sequences
-            and len(batch.token_ids) < self.max_tokens
-        ):
-            sequence = next(iter(self.waiting.values()))
-            reusable = self._cacheable_blocks(sequence, sequence.skippable)
-            cached = self.pool.find(sequence.block_key(index, size) for index in range(reusable))
-            # Taking the whole prompt's blocks now keeps it from starting what it cannot finish.
-            blocks = self.pool.acquire(cached, -(-len(sequence.tokens) // size) - len(cached))
-            if blocks is None:
                 return
-            self.running[sequence.id] = self.waiting.pop(sequence.id)
-            sequence.blocks.extend(blocks)
-            sequence.sealed = len(cached)
-            sequence.computed = len(cached) * size
-            self.cache_hit_tokens += sequence.computed
-            if sequence.cached_tokens is None:
-                sequence.cached_tokens = sequence.computed
-            batch.add_known(sequence, self.max_tokens)
+            if not self.blocks.release_held():
+                victim = max(reversed(self.running.values()), key=self.waiting.standing)
+                self._preempt(victim)
+                self.waiting.preempted(victim)
 
-    def _cacheable_blocks(self, sequence: Sequence, positions: int) -> int:
-        """How many blocks among its first `positions` may be read from the prefix cache or put in it."""
-        if self.caching == "none":
-            return 0
-        if self.caching == "prompts":
-            positions = min(positions, sequence.prompt_length)
-        return positions // self.block_size
+    def _admit(self) -> None:
+        """A sequence that waits for another's blocks keeps its place among the running ones meanwhile."""
+        active = [each for each in self.running.values() if each.computed < each.positions]
+        places = self.max_sequences - len(active)
+        backlog: Counter[Parent] = Counter()  # rows of prompts
+        for sequence in active:
+            if sequence.starting:
+                backlog[self.waiting.parent(sequence)] += _rows_left(sequence)
+        started: list[Sequence] = []
+        victims: list[Sequence] = []
+        leaving: Counter[tuple[int, int]] = Counter()
 
-    def _seal(self, sequence: Sequence, end: int) -> None:
-        # A sequence that was preempted in the meantime has no blocks.
-        full = min(self._cacheable_blocks(sequence, end), len(sequence.blocks))
-        for index in range(sequence.sealed, full):
-            self.pool.seal(sequence.blocks[index], sequence.block_key(index, self.block_size))
-        sequence.sealed = end // self.block_size
+        def standing_of(sequence: Sequence) -> Standing:
+            return self.waiting.standing(sequence, leaving[sequence.parent])
+
+        def make_room(standing: Standing) -> bool:
+            nonlocal places
+            victim = max(reversed(active), key=standing_of, default=None)
+            if victim is None or standing_of(victim) <= standing:
+                return False
+            active.remove(victim)
+            self._preempt(victim)
+            victims.append(victim)
+            leaving[victim.parent] += 1
+            places += 1
+            return True
+
+        for sequence, standing in self.waiting.turns(lambda parent: backlog[parent] >= self.max_tokens):
+            if places == 0 and not make_room(standing):
+                break
+            while (outcome := self.blocks.allocate(sequence)) == "full":
+                if not (make_room(standing) or (not self.running and self.blocks.release_held())):
+                    break
+            if outcome == "full":
+                break
+            places -= 1
+            if outcome == "done":
+                self.running[sequence.id] = sequence
+                self.blocks.dequeued(sequence)
+                backlog[self.waiting.parent(sequence)] += _rows_left(sequence)
+                started.append(sequence)
+        for sequence in started:
+            self.waiting.started(sequence)
+        for sequence in victims:
+            self.waiting.preempted(sequence)
+
+    def _preempt(self, sequence: Sequence) -> None:
+        del self.running[sequence.id]
+        self.blocks.queued(sequence)
+        self.blocks.release(sequence)
+        self.preemptions += 1
 
     def _extend(self, sequence: Sequence, token: int, logprobs: TokenLogprobs | None) -> Update:
         sampling, tokens = sequence.sampling, sequence.tokens
@@ -258,11 +289,27 @@ class Scheduler:
 
     def _finish(self, sequence: Sequence) -> None:
         sequence.finished = True
-        del (self.running if sequence.blocks else self.waiting)[sequence.id]
-        self._release(sequence)
-        assert self.running or self.pool.free == self.pool.size, "a cache block has leaked"
+        if self.running.pop(sequence.id, None):
+            self.blocks.release(sequence)
+        else:
+            self.blocks.dequeued(sequence)
+        self.waiting.finished(sequence)
+        assert self.running or self.waiting or self.pool.free == self.pool.size, "a cache block has leaked"
 
-    def _release(self, sequence: Sequence) -> None:
-        self.pool.release(sequence.blocks)
-        del sequence.blocks[:]
-        sequence.computed = 0
+
+def _rows_left(sequence: Sequence) -> int:
+    return len(sequence.tokens) - sequence.computed
+
+
+def _divide_rows(sequences: list[Sequence], budget: int) -> dict[Sequence, int]:
+    """Within a priority, half of the rows go to the shortest prompts, and the rest to the oldest."""
+    rows: Counter[Sequence] = Counter()
+    by_priority = attrgetter("priority")
+    for _, equals in groupby(sorted(sequences, key=by_priority), by_priority):
+        oldest_first = list(equals)
+        for order, reserved in ((sorted(oldest_first, key=_rows_left), (budget + 1) // 2), (oldest_first, 0)):
+            for sequence in order:
+                if more := min(_rows_left(sequence) - rows[sequence], budget - reserved):
+                    rows[sequence] += more
+                    budget -= more
+    return rows

@@ -28,13 +28,18 @@ class Sequence:
         "first_stop",
         "grammar_state",
         "id",
+        "parent",
         "positions",
+        "priority",
+        "promised",
+        "prompt_key",
         "prompt_length",
         "prompt_logprobs",
         "sampling",
         "scored",
         "sealed",
         "settings",
+        "starting",
         "stop_token_ids",
         "tokens",
     )
@@ -43,6 +48,8 @@ class Sequence:
         self, request: Request, grammar_state: GrammarState | None = None, drafter: NgramDrafter | None = None
     ) -> None:
         self.id = request.id
+        self.priority = request.priority
+        self.parent = request.priority, request.id if request.parent is None else request.parent
         self.sampling = request.sampling
         self.settings = pack_settings(self.sampling)
         self.grammar_state = grammar_state
@@ -67,10 +74,17 @@ class Sequence:
         self.prompt_logprobs: list[TokenLogprobs] = []
         self.blocks = array("i")
         self.sealed = 0  # leading blocks that came from the prefix cache or were offered to it
+        self.promised = 0  # leading blocks that others may wait for
+        self.starting = False  # until the tokens that it was admitted with have come back
         self.cached_tokens: int | None = None  # set when it is first admitted
         self.batch_index = 0  # its place in the last batch that held it
         self.finished = False
         self._keys = [_chain_start(request.cache_salt)]
+        # Equal for sequences that need the very same of their prompts.
+        self.prompt_key = (
+            hashlib.sha256(self._keys[0] + array("i", request.prompt).tobytes()).digest(),
+            self.sampling.prompt_logprobs if scoring else None,
+        )
         self._biases: dict[bool, Bias] = {}
         self._token_counts: TokenCounts | None = None
 

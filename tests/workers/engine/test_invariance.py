@@ -1,5 +1,6 @@
 """One request hidden among random others must get the very same rows of logits."""
 
+import itertools
 import random
 import shutil
 from collections import Counter
@@ -9,16 +10,12 @@ from dataclasses import replace
 import pytest
 import torch
 
+from samebits.kernels.attention.base import PagedAttention
+from samebits.workers.messages import Request, Sampling
 from tests.support.bits import assert_same_bits, same_bits
 from tests.support.checkpoints import read_tensors, tiny_checkpoint, write_tensors
 from tests.support.engine import DENSE, EXPERTS, FP8, LATENT, run, run_singly, tiny_engine, watch_logits
-from tests.support.random_requests import (
-    HIDDEN_ID,
-    LENGTH,
-    NGRAM,
-    crowd,
-    hidden_request,
-)
+from tests.support.random_requests import HIDDEN_ID, LENGTH, NGRAM, TOKENS, crowd, hidden_request
 
 
 class Watch:
@@ -116,6 +113,77 @@ def test_a_hidden_request_gets_the_logits_that_it_gets_alone(family):
 @pytest.mark.parametrize("family", [DENSE, EXPERTS, LATENT])
 def test_a_hidden_request_on_a_gpu_gets_the_logits_that_it_gets_alone_on_a_cpu(family):
     assert check_hidden(family, trials=8, device="cuda", block_sizes=(16, 32))["replays"]
+
+
+def hide_in_a_group(family, request, trial, seen, block_sizes=(4, 16, 25, 32), **options):
+    """It is the last sample of its prompt. In most trials the first is lost, sooner or later."""
+    rng = random.Random(trial)
+    block_size = block_sizes[trial % len(block_sizes)]
+    options |= {
+        "block_size": block_size,
+        "max_model_len": LENGTH,
+        "max_num_batched_tokens": rng.choice([16, 33, 64]),
+        "num_gpu_blocks_override": -(-rng.choice([LENGTH, 4 * LENGTH]) // block_size),
+        "enable_prefix_caching": trial % 3 != 2,
+    }
+    request = replace(request, parent=0)
+    group = [replace(request, id=100 + i, sampling=replace(request.sampling, choice=i)) for i in (1, 2, 3)]
+    with closing(tiny_engine(family, **options)) as engine:
+        watch, step, launch = Watch(engine), engine.step, engine.runner.launch
+        steps = itertools.count()
+
+        def step_and_abort():
+            if next(steps) == (None, 1, 2, 8)[trial // 2]:
+                seen["lost in its prompt" if engine.scheduler.running[101].starting else "lost later"] += 1
+                engine.abort(101)
+            return step()
+
+        engine.step = step_and_abort
+        engine.runner.launch = lambda batch: seen.update(copies=len(batch.copies)) or launch(batch)
+        answer = run(engine, [*group, request, *crowd(rng, request, count=3)])[3]
+        seen.update(forks=engine.scheduler.blocks.forks, preempted=engine.stats.preemptions)
+    seen["it forked"] += answer.cached_tokens == len(request.prompt) - 1
+    return answer, watch.logits
+
+
+def check_in_a_group(family, **options):
+    request, seen = hidden_request(1), Counter()
+    request = replace(request, sampling=replace(request.sampling, prompt_logprobs=2))
+    expected, logits = alone(family, request)
+    for trial in range(8):
+        answer, hidden_logits = hide_in_a_group(family, request, trial, seen, **options)
+        assert_same_bits(hidden_logits, logits)
+        assert answer == expected
+    events = "it forked", "copies", "lost in its prompt", "lost later", "preempted"
+    assert all(seen[event] for event in events), seen
+
+
+@pytest.mark.parametrize("family", [DENSE, LATENT])
+def test_a_sample_of_a_group_gets_the_logits_that_it_gets_alone(family):
+    check_in_a_group(family)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", [DENSE, LATENT])
+def test_a_sample_of_a_group_on_a_gpu_gets_the_logits_that_it_gets_alone_on_a_cpu(family):
+    check_in_a_group(family, device="cuda", block_sizes=(16, 32))
+
+
+def test_control_a_fork_without_its_copy_gets_other_logits(monkeypatch):
+    monkeypatch.setattr(PagedAttention, "copy_block", lambda *arguments: None)
+    _, logits = alone(DENSE, request := hidden_request(1))
+    assert not same_bits(hide_in_a_group(DENSE, request, 1, Counter())[1], logits)
+
+
+def test_sixteen_samples_compute_their_prompt_once():
+    prompt = random.Random(0).choices(TOKENS, k=1024)
+    requests = [Request(i, prompt, Sampling(max_tokens=1, temperature=1, choice=i)) for i in range(16)]
+    sizes = {"max_model_len": 1100, "max_num_seqs": 16, "max_num_batched_tokens": 8192}
+    with closing(tiny_engine(DENSE, **sizes, num_gpu_blocks_override=1100)) as engine:
+        rows, launch = [], engine.runner.launch
+        engine.runner.launch = lambda batch: rows.append(len(batch.token_ids)) or launch(batch)
+        run(engine, requests)
+    assert sum(rows) == 1024 + 15
 
 
 @pytest.mark.parametrize("family", [DENSE, EXPERTS, LATENT, FP8])
