@@ -23,7 +23,12 @@ class Affinity:
         self._sent: dict[int, OrderedDict[int, None]] = {}  # by DP rank: prefixes' hashes, the oldest first
 
     def choose(self, replicas: list[Replica], handle: RequestHandle) -> Replica:
-        prefixes = _prefixes(handle)
+        """A prompt goes where it has been before, unless that leaves another replica idle."""
+        prefixes, prompts = _hashes(handle)
+        having = [each for each in replicas if prompts <= self._sent.get(each.rank, {}).keys()]
+        if having:
+            idle = [each for each in replicas if not each.load]
+            replicas = idle if idle and all(each.load for each in having) else having
 
         def cost(replica: Replica) -> tuple[int, int]:
             cached = len(prefixes.keys() & self._sent.setdefault(replica.rank, OrderedDict()).keys())
@@ -31,7 +36,7 @@ class Affinity:
 
         chosen = min(replicas, key=cost)
         sent = self._sent[chosen.rank]
-        for prefix in reversed(prefixes):  # like the cache, forget a prompt from its end
+        for prefix in [*prompts, *reversed(prefixes)]:  # like the cache, forget a prompt from its end
             sent[prefix] = None
             sent.move_to_end(prefix)
         while len(sent) * _STRETCH > chosen.cache_blocks * self._block_size:
@@ -42,12 +47,16 @@ class Affinity:
         self._sent.pop(rank, None)
 
 
-def _prefixes(handle: RequestHandle) -> dict[int, None]:
+def _hashes(handle: RequestHandle) -> tuple[dict[int, None], set[int]]:
+    """Of the prompts' prefixes, and of the whole prompts."""
     prefixes: dict[int, None] = {}
+    prompts = set()
     # A prompt's choices share one list.
     for request in {id(answer.request.prompt): answer.request for answer in handle.answers}.values():
         prefix = hash(request.cache_salt)
         for end in range(_STRETCH, len(request.prompt) + 1, _STRETCH):
             prefix = hash((prefix, *request.prompt[end - _STRETCH : end]))
             prefixes[prefix] = None
-    return prefixes
+        rest = request.prompt[len(request.prompt) // _STRETCH * _STRETCH :]
+        prompts.add(hash((prefix, *rest)) if rest else prefix)
+    return prefixes, prompts

@@ -32,7 +32,14 @@ async def test_spread_follows_a_prefix_until_the_load_outweighs_it():
     assert [cluster.rank_of([token]) for token in range(4)] == [0, 1, 0, 1]
     assert [cluster.rank_of([*shared, token]) for token in range(4)] == [0, 0, 0, 0]
     assert cluster.rank_of(shared, salt="another tenant") == 1
-    assert [cluster.submit(shared).rank for _ in range(4)] == [0, 0, 0, 1]
+    assert [cluster.submit([*shared, 9, token]).rank for token in range(4)] == [0, 0, 0, 1]
+
+
+@in_a_loop
+async def test_spread_keeps_equal_prompts_together_unless_a_replica_would_idle():
+    cluster = Cluster(2, invariant_routing="spread")
+    ranks = [[cluster.submit([token] * 70).rank for _ in range(8)] for token in range(3)]
+    assert ranks == [[0, 1] * 4, [0] * 8, [1] * 8]
 
 
 @in_a_loop
