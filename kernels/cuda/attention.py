@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from samebits.kernels.arithmetic import KEY_TILE
+from samebits.kernels.arithmetic import KEY_CHUNK, KEY_TILE
 from samebits.kernels.attention.base import (
     AttentionShape,
     Capacity,
@@ -20,15 +21,17 @@ from samebits.kernels.attention.base import (
     PagedAttention,
     StepLayout,
 )
-from samebits.kernels.cuda import cache_write, paged_attention, work
+from samebits.kernels.cuda import cache_write, paged_attention, prefixes, work
 from samebits.kernels.cuda.launch import Constants, ceil_div, hardware, launch
-from samebits.kernels.cuda.tiles import AttentionTile, attention_tile, specialized_prefill_lanes
+from samebits.kernels.cuda.tiles import AttentionTile, attention_tile, prefix_tile, specialized_prefill_lanes
 from samebits.kernels.interface import KernelSet
 
-_PARTIAL_BYTES = 64 << 20
+# The least and the most. The least also holds the states of Hopper's latent prefill.
+_PARTIAL_BYTES = 64 << 20, 256 << 20
 _MAX_GRID_HEIGHT = 65535
 # Each phase's job span takes 16 bytes, since Triton compiles again for another alignment.
-_HEADER = 8
+_SPAN = 4
+_HEADER = 3 * _SPAN
 
 
 def _heads(count: int, size: int) -> Constants:
@@ -37,7 +40,7 @@ def _heads(count: int, size: int) -> Constants:
 
 @dataclass(frozen=True)
 class _Phase:
-    """The jobs of the sequences that have one token in a step, or of those that have more."""
+    """The jobs of the sequences that have one token in a step, of their shared prefixes, or of the others."""
 
     config: paged_attention.AttentionConfig
     job_span: Tensor
@@ -46,7 +49,8 @@ class _Phase:
 class _TritonPaged(PagedAttention):
     """Keeps a step's description at a fixed address, where a replayed graph finds it.
 
-    It goes up in one copy: the job spans, each row's position and slot, the block tables, then the jobs.
+    It goes up in one copy: the job spans, each row's position and slot, the block tables, the members
+    of shared prefixes, then the jobs.
     """
 
     def __init__(
@@ -57,7 +61,9 @@ class _TritonPaged(PagedAttention):
         decode_tile = attention_tile(shape, decode=True)
         decode_config = self._config(decode_tile)
         partial_size = shape.kv_heads * decode_config.lanes * (decode_config.padded_size + 2)
-        partials = _PARTIAL_BYTES // (partial_size * torch.float32.itemsize)
+        least, most = (size // (partial_size * torch.float32.itemsize) for size in _PARTIAL_BYTES)
+        decode_jobs = capacity.sequences * decode_config.jobs_a_row
+        partials = min(max(decode_jobs * ceil_div(capacity.length, KEY_CHUNK), least), most)
         self._partials = torch.empty((partials, partial_size), dtype=torch.float32, device=self.device)
         self._arrivals = self._integers(partials, shape.kv_heads)
         self._jobs_at_once = ceil_div(hardware().processors * decode_tile.programs, shape.kv_heads)
@@ -67,17 +73,20 @@ class _TritonPaged(PagedAttention):
         self._specialized = lanes is not None
         prefill_tile = replace(prefill_tile, lanes=lanes or prefill_tile.lanes)
         most_jobs = (
-            capacity.sequences * ceil_div(self._group, decode_tile.lanes)
-            + partials
+            decode_jobs
+            + 2 * partials
             + capacity.tokens * self._group // prefill_tile.lanes
             + capacity.sequences
         )
         most_blocks = capacity.sequences * ceil_div(capacity.length, capacity.block_size)
-        self._step = self._integers(_HEADER + 2 * capacity.tokens + most_blocks + most_jobs * len(work.Field))
-        self._decode = _Phase(decode_config, self._step[: _HEADER // 2])
-        self._prefill = _Phase(self._config(prefill_tile), self._step[_HEADER // 2 : _HEADER])
+        tables = most_blocks + capacity.sequences + decode_jobs
+        self._step = self._integers(_HEADER + 2 * capacity.tokens + tables + most_jobs * len(work.Field))
+        spans = self._step[:_HEADER].view(-1, _SPAN)
+        self._decode = _Phase(decode_config, spans[0])
+        self._prefill = _Phase(self._config(prefill_tile), spans[1])
+        self._prefixes = _Phase(self._config(prefix_tile(shape)), spans[2])
         self._places = self._step[_HEADER:]
-        self._prefilling = False
+        self._prefilling = self._sharing = False
 
     def _integers(self, *shape: int) -> Tensor:
         return torch.zeros(shape, dtype=torch.int32, device=self.device)
@@ -97,22 +106,38 @@ class _TritonPaged(PagedAttention):
         places[:tokens, 0], places[:tokens, 1] = layout.locate_tokens(self.capacity.block_size)
 
         decoding = layout.counts == 1
+        decode, shared, members = self._decode_jobs(layout, decoding)
         self._prefilling = not decoding.all()
-        decode = work.whole_jobs(layout, decoding, self._group, self._decode.config.lanes)
-        decode = work.split_long_jobs(decode, self._jobs_at_once, len(self._partials))
+        self._sharing = self._prefilling or (self.general and rows > 1) or len(shared) > 0
         prefill = decode[:0]
         if self._prefilling:
             prefill = work.whole_jobs(layout, ~decoding, self._group, self._prefill.config.lanes)
+
+        phases = [work.longest_first(jobs) for jobs in (decode, prefill, shared)]
         tables_at = _HEADER + places.size
-        jobs_at = tables_at + layout.blocks.size
-        for jobs in (decode, prefill):
+        members_at = tables_at + layout.blocks.size
+        header, jobs_at = [], members_at + members.size
+        for jobs in phases:
             jobs[:, work.Field.TABLE_OFFSET] += tables_at
-        header = np.array(
-            [[jobs_at, len(decode), 0, 0], [jobs_at + decode.size, len(prefill), 0, 0]], np.int32
-        )
-        self._upload([header, places, layout.blocks, decode, prefill])
+            header.append([jobs_at, len(jobs), members_at, 0])
+            jobs_at += jobs.size
+        self._upload([np.array(header, np.int32), places, layout.blocks, members, *phases])
         self.faults.zero_()
-        return self._prefilling
+        return self._prefilling, self._sharing
+
+    def _decode_jobs(self, layout: StepLayout, decoding: NDArray[np.bool_]) -> tuple[Ints, Ints, Ints]:
+        """Each sequence's own jobs, the jobs of shared prefixes, and their members."""
+        config, room = self._decode.config, len(self._partials)
+        jobs = work.whole_jobs(layout, decoding, self._group, config.lanes)
+        found = prefixes.find_prefixes(layout, self.capacity.block_size, room // config.jobs_a_row)
+        if found is None:
+            return work.split_long_jobs(jobs, self._jobs_at_once, room)[0], jobs[:0], jobs[:0]
+        places = np.cumsum(decoding)[found.sequences] - 1
+        own_jobs = places[:, None] * config.jobs_a_row + np.arange(config.jobs_a_row)
+        jobs[own_jobs, work.Field.KEY_START] = found.lengths[:, None]
+        jobs, first_partials = work.split_long_jobs(jobs, self._jobs_at_once, room)
+        members = np.column_stack([layout.first_rows[found.sequences], first_partials[own_jobs]])
+        return jobs, prefixes.prefix_jobs(found, layout, self._group, self._prefixes.config.lanes), members
 
     def _upload(self, parts: list[Ints]) -> None:
         # torch keeps a pinned block out of use until the copy that reads it is done.
@@ -126,20 +151,21 @@ class _TritonPaged(PagedAttention):
         rows = len(queries)
         cache = self.cache[layer].flatten(0, -2)
 
-        def run(phase: _Phase, programs: int, partials: Tensor | None) -> None:
-            config, tile = phase.config, attention_tile(self.shape, decode=phase is self._decode, rows=rows)
+        def run(kernel: Any, phase: _Phase, tile: AttentionTile, programs: int, *arguments: object) -> None:
+            config = phase.config
             parts = [
                 TensorDescriptor.from_tensor(cache, [KEY_TILE, width]) if config.by_tma else cache
                 for width in (config.padded_size, config.extra)
                 if width
             ]
             launch(
-                paged_attention.attend,
+                kernel,
                 (config.kv_heads, min(programs, _MAX_GRID_HEIGHT)),
-                *(queries, extra_queries, parts[0], parts[1] if config.extra else None, self._step),
-                *(phase.job_span, partials, self._arrivals, out, Constants(config)),
+                *(queries, extra_queries, parts[0], parts[-1] if config.extra else None, self._step),
+                *(phase.job_span, *arguments, Constants(config)),
                 num_warps=tile.warps,
                 num_stages=tile.stages,
+                maxnreg=tile.registers,
             )
 
         sequences = min(rows, self.capacity.sequences)
@@ -149,9 +175,25 @@ class _TritonPaged(PagedAttention):
             if self._specialized:
                 self._prefill_on_hopper(jobs, queries, extra_queries, cache, out)
             else:
-                run(self._prefill, jobs, None)
-        jobs = sequences * ceil_div(self._group, self._decode.config.lanes)
-        run(self._decode, max(jobs, min(32 * jobs, 4 * self._jobs_at_once)), self._partials)
+                tile = attention_tile(self.shape, decode=False)
+                run(paged_attention.attend, self._prefill, tile, jobs, None, self._arrivals, out, False)
+        if self._sharing:
+            tile, decode = prefix_tile(self.shape), Constants(self._decode.config)
+            resident = max(hardware().processors * tile.programs // self.shape.kv_heads, 1)
+            run(paged_attention.attend_prefixes, self._prefixes, tile, resident, self._partials, decode)
+        tile = attention_tile(self.shape, decode=True, rows=rows)
+        jobs = sequences * self._decode.config.jobs_a_row
+        programs = max(jobs, min(32 * jobs, 4 * self._jobs_at_once))
+        run(
+            paged_attention.attend,
+            self._decode,
+            tile,
+            programs,
+            self._partials,
+            self._arrivals,
+            out,
+            self._sharing,
+        )
         return out
 
     def _prefill_on_hopper(

@@ -9,12 +9,11 @@ import triton.language as tl
 from samebits.kernels import arithmetic
 from samebits.kernels.cuda import work
 from samebits.kernels.cuda.elementary import INFINITY, exp2
-from samebits.kernels.cuda.launch import admit_next, power_of_two, wait_for_previous
+from samebits.kernels.cuda.launch import admit_next, ceil_div, power_of_two, wait_for_previous
 
 TILE = tl.constexpr(arithmetic.KEY_TILE)
 _CHUNK = tl.constexpr(arithmetic.KEY_CHUNK)
 LOWEST = tl.constexpr(arithmetic.LOWEST_SCORE)
-_WHOLE = tl.constexpr(work.WHOLE)
 FIELDS = tl.constexpr(len(work.Field))
 # The narrowest matrix of ones that a tensor core multiplies by.
 ONES = tl.constexpr(8)
@@ -38,6 +37,10 @@ class AttentionConfig:
     @property
     def padded_size(self) -> int:
         return power_of_two(self.size)
+
+    @property
+    def jobs_a_row(self) -> int:
+        return ceil_div(self.group, self.lanes)
 
     @property
     def merge_stages(self) -> int:
@@ -121,19 +124,21 @@ def _mask(scores: tl.tensor, at: tl.tensor, positions: tl.tensor, first_position
 
 @triton.jit
 def _attend_chunk(
-    query: tl.tensor,
-    extra_query: tl.tensor,
+    state: State,
+    queries: tl.tuple,
     positions: tl.tensor,
     first_position: tl.tensor,
-    cache: tl.tensor,
-    extra_cache: tl.tensor,
+    caches: tl.tuple,
     table: tl.tensor,
     start: tl.tensor,
     end: tl.tensor,
     CONFIG: tl.constexpr,
 ) -> State:
-    top, _, sums = _empty(CONFIG)
-    totals = tl.zeros((CONFIG.lanes, ONES), tl.float32)
+    """Take a chunk's `state` on through its keys from `start` to `end`."""
+    query, extra_query = queries
+    cache, extra_cache = caches
+    top, sums = state[0], state[2]
+    totals = tl.broadcast_to(state[1][:, None], (CONFIG.lanes, ONES))
     ones = tl.full((TILE, ONES), 1.0, tl.float32).to(tl.bfloat16)
     tl.assume(start < end)
     for at in range(start, end, TILE):
@@ -161,23 +166,63 @@ def _attend_chunk(
 
 
 @triton.jit
-def _partial_places(partials: tl.tensor, partial: tl.tensor, CONFIG: tl.constexpr) -> State:
+def _partial_places(partials: tl.tensor, partial: tl.tensor, lanes: tl.tensor, DECODE: tl.constexpr) -> State:
     """A partial state lies in memory as its sums, then its tops, then its totals."""
-    lanes = tl.arange(0, CONFIG.lanes)
-    sums = partials + (partial * CONFIG.kv_heads + tl.program_id(0)) * (
-        CONFIG.lanes * (CONFIG.padded_size + 2)
-    )
-    tops = sums + CONFIG.lanes * CONFIG.padded_size + lanes
-    return (
-        tops,
-        tops + CONFIG.lanes,
-        sums + lanes[:, None] * CONFIG.padded_size + tl.arange(0, CONFIG.padded_size),
-    )
+    size: tl.constexpr = DECODE.padded_size
+    state = partials + (partial * DECODE.kv_heads + tl.program_id(0)) * (DECODE.lanes * (size + 2))
+    tops = state + DECODE.lanes * size + lanes
+    return tops, tops + DECODE.lanes, (state + lanes * size)[:, None] + tl.arange(0, size)
 
 
 @triton.jit
-def _store_output(target: tl.tensor, state: State, inside: tl.tensor) -> None:
-    tl.store(target, state[2] * tl.div_rn(1.0, state[1])[:, None], inside)
+def _store_partial(places: State, state: State, active: tl.tensor) -> None:
+    tl.store(places[0], state[0], active)
+    tl.store(places[1], state[1], active)
+    tl.store(places[2], state[2], active[:, None])
+
+
+@triton.jit
+def _load_partial(partials: tl.tensor, partial: tl.tensor, active: tl.tensor, CONFIG: tl.constexpr) -> State:
+    tops, totals, sums = _partial_places(partials, partial, tl.arange(0, CONFIG.lanes), CONFIG)
+    return tl.load(tops, active, LOWEST), tl.load(totals, active, 0.0), tl.load(sums, active[:, None], 0.0)
+
+
+@triton.jit
+def _merge_partials(
+    partials: tl.tensor, first: tl.tensor, count: tl.tensor, active: tl.tensor, CONFIG: tl.constexpr
+) -> State:
+    merged = _empty(CONFIG)
+    for partial in tl.range(first, first + count, num_stages=CONFIG.merge_stages):
+        merged = _merge(merged, _load_partial(partials, partial, active, CONFIG))
+    return merged
+
+
+@triton.jit
+def _head_numbers(rows: tl.tensor, lanes: tl.tensor, CONFIG: tl.constexpr) -> tl.tensor:
+    heads = (rows * CONFIG.kv_heads + tl.program_id(0)) * CONFIG.group + lanes % CONFIG.group
+    return heads.to(tl.int64)[:, None]
+
+
+@triton.jit
+def _load_queries(
+    queries: tl.tensor, extra_queries: tl.tensor, heads: tl.tensor, active: tl.tensor, CONFIG: tl.constexpr
+) -> tl.tuple:
+    columns = tl.arange(0, CONFIG.padded_size)[None, :]
+    query = tl.load(queries + heads * CONFIG.size + columns, active[:, None] & (columns < CONFIG.size), 0.0)
+    extra_query = query
+    if CONFIG.extra:
+        extra_columns = tl.arange(0, CONFIG.extra)[None, :]
+        extra_query = tl.load(extra_queries + heads * CONFIG.extra + extra_columns, active[:, None], 0.0)
+    return query, extra_query
+
+
+@triton.jit
+def _store_output(
+    out: tl.tensor, heads: tl.tensor, state: State, active: tl.tensor, CONFIG: tl.constexpr
+) -> None:
+    columns = tl.arange(0, CONFIG.padded_size)[None, :]
+    result = state[2] * tl.div_rn(1.0, state[1])[:, None]
+    tl.store(out + heads * CONFIG.size + columns, result, active[:, None] & (columns < CONFIG.size))
 
 
 @triton.jit
@@ -191,6 +236,7 @@ def attend(
     partials: tl.tensor,
     arrivals: tl.tensor,
     out: tl.tensor,
+    AFTER_PREFIXES: tl.constexpr,
     CONFIG: tl.constexpr,
 ) -> None:
     """Run the jobs of work.py. The grid is (key heads, any number), so that one graph serves every step.
@@ -199,68 +245,87 @@ def attend(
     split. `arrivals` is all zeros before and after.
     """
     admit_next()
-    kv_head = tl.program_id(0)
-    jobs = step + tl.load(job_span)
+    jobs, caches = step + tl.load(job_span), (cache, extra_cache)
     for number in range(tl.program_id(1), tl.load(job_span + 1), tl.num_programs(1)):
         job = jobs + number * FIELDS
         first_lane, lane_count, shift = tl.load(job), tl.load(job + 1), tl.load(job + 2)
         table, key_start, key_end = step + tl.load(job + 3), tl.load(job + 4), tl.load(job + 5)
-        first_partial, chunks = tl.load(job + 6), tl.load(job + 7)
+        first_partial, chunks, pieces = tl.load(job + 6), tl.load(job + 7), tl.load(job + 8)
         wait_for_previous()
-
-        lanes = first_lane + tl.arange(0, CONFIG.lanes)
-        active = tl.arange(0, CONFIG.lanes) < lane_count
-        rows = lanes // CONFIG.group
-        heads = (rows * CONFIG.kv_heads + kv_head) * CONFIG.group + lanes % CONFIG.group
-        heads = heads.to(tl.int64)[:, None]
-        columns = tl.arange(0, CONFIG.padded_size)[None, :]
-        inside = active[:, None] & (columns < CONFIG.size)
-        query = tl.load(queries + heads * CONFIG.size + columns, inside, 0.0)
-        extra_query = query
-        if CONFIG.extra:
-            extra_columns = tl.arange(0, CONFIG.extra)[None, :]
-            extra_query = tl.load(extra_queries + heads * CONFIG.extra + extra_columns, active[:, None], 0.0)
+        lanes = tl.arange(0, CONFIG.lanes)
+        active, rows = lanes < lane_count, (first_lane + lanes) // CONFIG.group
+        heads = _head_numbers(rows, first_lane + lanes, CONFIG)
+        asking = _load_queries(queries, extra_queries, heads, active, CONFIG)
+        first_chunk, first_position = key_start // _CHUNK, first_lane // CONFIG.group + shift
 
         state = _empty(CONFIG)
-        for start in range(key_start, key_end, _CHUNK):
-            end = tl.minimum(start + _CHUNK, key_end)
-            first_position = first_lane // CONFIG.group + shift
+        if AFTER_PREFIXES:
+            state = _merge_partials(
+                partials, first_partial, tl.where(pieces > 0, 0, first_chunk), active, CONFIG
+            )
+        for chunk_start in range(first_chunk * _CHUNK, key_end, _CHUNK):
+            chunk, start, end = _empty(CONFIG), chunk_start, tl.minimum(chunk_start + _CHUNK, key_end)
+            if AFTER_PREFIXES:  # a prefix may end within a chunk
+                start = tl.maximum(start, key_start)
+                chunk = _load_partial(
+                    partials, first_partial + first_chunk, active & (start > chunk_start), CONFIG
+                )
             chunk = _attend_chunk(
-                query,
-                extra_query,
-                rows + shift,
-                first_position,
-                cache,
-                extra_cache,
-                table,
-                start,
-                end,
-                CONFIG,
+                chunk, asking, rows + shift, first_position, caches, table, start, end, CONFIG
             )
             state = _merge(state, chunk)
 
-        target = out + heads * CONFIG.size + columns
-        if partials is None:
-            _store_output(target, state, inside)
+        if partials is None:  # noqa: SIM114  # decided when compiling
+            _store_output(out, heads, state, active, CONFIG)
+        elif pieces == 0:
+            _store_output(out, heads, state, active, CONFIG)
         else:
-            if first_partial == _WHOLE:
-                _store_output(target, state, inside)
-            else:
-                tops, totals, sums = _partial_places(partials, first_partial + key_start // _CHUNK, CONFIG)
-                tl.store(tops, state[0])
-                tl.store(totals, state[1])
-                tl.store(sums, state[2], inside)
-                # The whole program's stores must come before the one thread that announces them.
-                tl.debug_barrier()
-                arrived = arrivals + first_partial * CONFIG.kv_heads + kv_head
-                if tl.atomic_add(arrived, 1, sem="acq_rel") == chunks - 1:
-                    tl.store(arrived, 0)
-                    merged = _empty(CONFIG)
-                    for partial in tl.range(
-                        first_partial, first_partial + chunks, num_stages=CONFIG.merge_stages
-                    ):
-                        tops, totals, sums = _partial_places(partials, partial, CONFIG)
-                        merged = _merge(merged, (tl.load(tops), tl.load(totals), tl.load(sums, inside, 0.0)))
-                    _store_output(target, merged, inside)
+            _store_partial(
+                _partial_places(partials, first_partial + first_chunk, lanes, CONFIG), state, active
+            )
+            # The whole program's stores must come before the one thread that announces them.
+            tl.debug_barrier()
+            arrived = arrivals + first_partial * CONFIG.kv_heads + tl.program_id(0)
+            if tl.atomic_add(arrived, 1, sem="acq_rel") == pieces - 1:
+                tl.store(arrived, 0)
+                merged = _merge_partials(partials, first_partial, chunks, active, CONFIG)
+                _store_output(out, heads, merged, active, CONFIG)
     if tl.program_id(1) == 0:  # even with no job, since the next kernel waits for this one alone
+        wait_for_previous()
+
+
+@triton.jit
+def attend_prefixes(
+    queries: tl.tensor,
+    extra_queries: tl.tensor,
+    cache: tl.tensor,
+    extra_cache: tl.tensor,
+    step: tl.tensor,
+    job_span: tl.tensor,
+    partials: tl.tensor,
+    DECODE: tl.constexpr,
+    CONFIG: tl.constexpr,
+) -> None:
+    """Run the jobs of prefixes.py, and leave partial states as `attend` reads them with `DECODE`.
+
+    `job_span` also holds where in `step` the members are: each one's row, then its decode jobs' first states.
+    """
+    admit_next()
+    jobs, members = step + tl.load(job_span), step + tl.load(job_span + 2)
+    for number in range(tl.program_id(1), tl.load(job_span + 1), tl.num_programs(1)):
+        job = jobs + number * FIELDS
+        lanes = tl.load(job) + tl.arange(0, CONFIG.lanes)
+        active = tl.arange(0, CONFIG.lanes) < tl.load(job + 1)
+        table, start, end = step + tl.load(job + 3), tl.load(job + 4), tl.load(job + 5)
+        member, own = members + lanes // CONFIG.group * (1 + DECODE.jobs_a_row), lanes % CONFIG.group
+        heads = _head_numbers(tl.load(member, active, 0), lanes, CONFIG)
+        partial = tl.load(member + 1 + own // DECODE.lanes, active, 0) + start // _CHUNK
+        wait_for_previous()
+        asking = _load_queries(queries, extra_queries, heads, active, CONFIG)
+        positions = tl.zeros((CONFIG.lanes,), tl.int32) + end  # no key is masked
+        state = _attend_chunk(
+            _empty(CONFIG), asking, positions, end, (cache, extra_cache), table, start, end, CONFIG
+        )
+        _store_partial(_partial_places(partials, partial, own % DECODE.lanes, DECODE), state, active)
+    if tl.program_id(1) == 0:
         wait_for_previous()

@@ -17,6 +17,7 @@ TABLE = Path(__file__).with_name("tiles.json")
 TOKEN_BUCKETS = (2, 8, 16, 32, 64, 128, 256, 512, 1024, 8192)
 # The lanes of attention that one Hopper warp group takes.
 GROUP_LANES = 64
+_REGISTERS = 65536  # of a processor
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,9 @@ class Tile:
         if not self.streamed:
             return self
         if fp8:
-            return Tile(max(self.tokens, 16), 64, FP8_BLOCK, 4, 5, swapped=True, prefetch=self.prefetch)
+            return Tile(
+                min(max(self.tokens, 16), 64), 64, FP8_BLOCK, 4, 5, swapped=True, prefetch=self.prefetch
+            )
         swapped = self.swapped and self.rows >= 64
         sizes = max(self.tokens, 16), self.rows, self.depth, max(self.warps, 2), min(self.stages, 5)
         return Tile(*sizes, swapped, tma=True, prefetch=self.prefetch)
@@ -114,6 +117,12 @@ class AttentionTile:
     tma: bool = False
     programs: int = 1  # that fit on one processor together
 
+    @property
+    def registers(self) -> int | None:
+        """The most for a thread, where that would otherwise keep some of the programs out."""
+        share = _REGISTERS // (32 * self.warps * self.programs) // 8 * 8
+        return share if share < 255 else None
+
 
 def attention_tile(shape: AttentionShape, *, decode: bool, rows: int = 1) -> AttentionTile:
     """`rows` may change the warps and the stages only."""
@@ -127,6 +136,12 @@ def attention_tile(shape: AttentionShape, *, decode: bool, rows: int = 1) -> Att
     # Where there are many jobs for each processor, light programs keep more of them in flight.
     warps, stages = (2, 3) if rows * shape.kv_heads > 4 * hardware().processors else (4, 5)
     return AttentionTile(8 if shape.heads <= 8 * shape.kv_heads else 16, warps, stages, programs=3)
+
+
+def prefix_tile(shape: AttentionShape) -> AttentionTile:
+    """For the keys that several decoding sequences share."""
+    tile = attention_tile(shape, decode=False)
+    return replace(tile, stages=3, programs=2) if tile.stages > 3 else tile
 
 
 def specialized_prefill_lanes(shape: AttentionShape, block_size: int) -> int | None:

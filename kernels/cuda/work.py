@@ -1,8 +1,9 @@
 """Dividing a step's attention into jobs. How it is divided changes time, never bits.
 
 The queries that share a key head form *lanes*: lane `row * group + i` is that row's i-th head of the group.
-A job takes some consecutive lanes of one sequence through its keys. It either walks all their chunks, or
-takes one chunk and leaves a partial state, which the last of its siblings to finish merges.
+A job takes some consecutive lanes of one sequence through its keys. It either takes all their chunks, or is
+a *piece*: it takes one chunk and leaves a partial state, which the last of its siblings to finish merges.
+A job whose first keys are shared (see prefixes.py) finds their partial states ready, and starts after them.
 """
 
 from enum import IntEnum
@@ -13,7 +14,6 @@ from numpy.typing import NDArray
 from samebits.kernels.arithmetic import KEY_CHUNK
 from samebits.kernels.attention.base import Ints, StepLayout
 
-WHOLE = -1
 # Below this, merging partial states costs what splitting saves.
 _SHORTEST_SPLIT = 2 * KEY_CHUNK
 
@@ -25,20 +25,21 @@ class Field(IntEnum):
     TABLE_OFFSET = 3
     KEY_START = 4
     KEY_END = 5
-    FIRST_PARTIAL = 6  # where the siblings' partial states start, or WHOLE
+    FIRST_PARTIAL = 6  # where the partial states of its lanes start, one for each chunk
     CHUNKS = 7
+    PIECES = 8  # 0 for a whole job
 
 
-def _spread(counts: Ints) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+def spread(counts: Ints) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
     """For owners with these many parts each: every part's owner, and its number within the owner."""
     owners = np.repeat(np.arange(len(counts)), counts)
     return owners, np.arange(len(owners)) - (np.cumsum(counts) - counts)[owners]
 
 
 def whole_jobs(layout: StepLayout, chosen: NDArray[np.bool_], group: int, lanes: int) -> Ints:
-    """Jobs of at most `lanes` lanes for the chosen sequences, longest first."""
+    """Jobs of at most `lanes` lanes for the chosen sequences, in their order."""
     sequence_lanes = (layout.counts * chosen * group).astype(np.int32)
-    sequences, numbers = _spread(-(-sequence_lanes // lanes))
+    sequences, numbers = spread(-(-sequence_lanes // lanes))
     first_rows = layout.first_rows[sequences]
     jobs = np.zeros((len(sequences), len(Field)), np.int32)
     jobs[:, Field.FIRST_LANE] = first_rows * group + numbers * lanes
@@ -47,26 +48,32 @@ def whole_jobs(layout: StepLayout, chosen: NDArray[np.bool_], group: int, lanes:
     jobs[:, Field.TABLE_OFFSET] = layout.block_offsets[sequences]
     last_rows = (jobs[:, Field.FIRST_LANE] + jobs[:, Field.LANES] - 1) // group
     jobs[:, Field.KEY_END] = last_rows + jobs[:, Field.POSITION_SHIFT] + 1
-    jobs[:, Field.FIRST_PARTIAL] = WHOLE
-    return jobs[np.argsort(-jobs[:, Field.KEY_END], kind="stable")]
+    return jobs
 
 
-def split_long_jobs(jobs: Ints, at_once: int, partials: int) -> Ints:
-    """Split by chunk the jobs that would outlast the rest, when `at_once` jobs run at a time, for as long
-    as there is room for their `partials` partial states."""
-    lengths = jobs[:, Field.KEY_END]
-    chunks = -(-lengths // KEY_CHUNK)
-    fair_share = int(lengths.sum()) // at_once
-    long = np.count_nonzero(
-        (lengths >= max(_SHORTEST_SPLIT, fair_share // 2)) & (np.cumsum(chunks) <= partials)
-    )
-    if not long:
-        return jobs
-    owners, numbers = _spread(chunks[:long])
-    pieces = jobs[owners]
-    pieces[:, Field.KEY_START] = numbers * KEY_CHUNK
-    pieces[:, Field.KEY_END] = np.minimum(lengths[owners], (numbers + 1) * KEY_CHUNK)
-    pieces[:, Field.FIRST_PARTIAL] = np.arange(len(owners)) - numbers
-    pieces[:, Field.CHUNKS] = chunks[owners]
-    jobs = np.concatenate([jobs[long:], pieces])
+def longest_first(jobs: Ints) -> Ints:
     return jobs[np.argsort(jobs[:, Field.KEY_START] - jobs[:, Field.KEY_END], kind="stable")]
+
+
+def split_long_jobs(jobs: Ints, at_once: int, partials: int) -> tuple[Ints, Ints]:
+    """Split by chunk the jobs that would outlast the rest, when `at_once` jobs run at a time, for as long
+    as there is room among `partials` partial states. Also gives each unsplit job's first partial state."""
+    starts, ends = jobs[:, Field.KEY_START], jobs[:, Field.KEY_END]
+    lengths, states = ends - starts, -(-starts // KEY_CHUNK)
+    long = np.flatnonzero(lengths >= max(_SHORTEST_SPLIT, int(lengths.sum()) // at_once // 2))
+    if len(long):
+        long = long[np.argsort(-lengths[long], kind="stable")]
+        chunks = -(-ends[long] // KEY_CHUNK)
+        long = long[np.cumsum(chunks - states[long]) <= partials - states.sum()]
+        states[long] = chunks[: len(long)]
+    firsts = jobs[:, Field.FIRST_PARTIAL] = np.cumsum(states, dtype=np.int32) - states
+    if not len(long):
+        return jobs, firsts
+    first_chunks = starts[long] // KEY_CHUNK
+    counts = states[long] - first_chunks
+    owners, numbers = spread(counts)
+    pieces, chunk_starts = jobs[long[owners]], (first_chunks[owners] + numbers) * KEY_CHUNK
+    pieces[:, Field.KEY_START] = np.maximum(pieces[:, Field.KEY_START], chunk_starts)
+    pieces[:, Field.KEY_END] = np.minimum(pieces[:, Field.KEY_END], chunk_starts + KEY_CHUNK)
+    pieces[:, Field.CHUNKS], pieces[:, Field.PIECES] = states[long][owners], counts[owners]
+    return np.concatenate([np.delete(jobs, long, 0), pieces]), firsts

@@ -124,13 +124,16 @@ def sampler(kernels):
     return [kept, tokens, *scores, plain, *refusals, report.chosen, report.top_ids[3:], report.top[3:]]
 
 
-def attention(kernels, shape, block_size, normed=False, prompt=3):
+def attention(kernels, shape, block_size, normed=False, prompt=3, forks=()):
     """Prefill across a chunk's end, beside decodes that are whole, split and short.
 
-    The earlier keys are one short prompt's blocks, repeated in a random order.
+    The earlier keys are one short prompt's blocks, repeated in a random order. Each of `forks` is one more
+    decode: its position, an earlier sequence, and how many of that one's keys it shares.
     """
     make = Inputs(kernels)
     starts, counts = np.array([[490, 1100, 0, 700, 0, 1535], [45, 1, prompt, 1, 1, 1]], np.int32)
+    starts = np.int32([*starts, *(position for position, _, _ in forks)])
+    counts = np.int32([*counts, *[1] * len(forks)])
     sizes = -(-(starts + counts) // block_size)
     block_offsets = np.cumsum([0, *sizes], dtype=np.int32)
     earlier = np.arange(128 // block_size, dtype=np.int32)
@@ -139,12 +142,17 @@ def attention(kernels, shape, block_size, normed=False, prompt=3):
     )
     blocks = make.random.choice(earlier, len(written))
     blocks[written] = len(earlier) + np.arange(written.sum())
-    tokens, rows, length = counts.sum(), int(counts.sum()) + 12, 1536
+    for fork, (_, source, keys) in enumerate(forks, len(starts) - len(forks)):
+        shared = np.arange(keys // block_size)
+        blocks[block_offsets[fork] + shared] = blocks[block_offsets[source] + shared]
+    tokens, rows, length = counts.sum(), int(counts.sum()) + 12, int(starts.max()) + 1
     angles = make.normal(length, shape.head_size // 2, scale=3, dtype=torch.float64).cpu()
     rotary = torch.stack([angles.cos(), angles.sin()], 1).float()
     on_cpu = isinstance(kernels, CpuKernels)
     backends = (CpuAttention, CpuLatentAttention) if on_cpu else (TritonAttention, TritonLatentAttention)
-    backend = backends[shape.uses_mla](kernels, shape, Capacity(length, 8, length, block_size), rotary)
+    backend = backends[shape.uses_mla](
+        kernels, shape, Capacity(length, len(starts) + 2, length, block_size), rotary
+    )
     backend.allocate(int(blocks.max()) + 1)
 
     if shape.uses_mla:
@@ -167,6 +175,10 @@ def attention(kernels, shape, block_size, normed=False, prompt=3):
     return [*outputs, backend.faults[:tokens] != 0]
 
 
+# Prefixes that end with a chunk and within one, one inside another, and before decodes that are split.
+FORKS = [(1030, 1, 1024), (1024, 1, 1024), (2200, 1, 1024), (900, 1, 720), (1900, 9, 896), (300, 5, 200)]
+FORKS += [(650 + index, 3, 640) for index in range(3)]
+
 CASES = {
     "dot edges": dot_edges,
     "linear, one token": partial(linear, tokens=1, rows=72, columns=1024, bias=True),
@@ -176,6 +188,7 @@ CASES = {
     "gated": partial(gated, tokens=5),
     "gated, many tokens": partial(gated, tokens=1100),
     "gated, fp8, many tokens": partial(gated, tokens=1100, fp8=True),
+    "linear, fp8, widened once": partial(linear, tokens=2050, rows=36, columns=1168, fp8=True),
     "norms": partial(norms, width=4096),
     "norms, odd width": partial(norms, width=577),
     "softmax router": partial(route, experts=40, routing=Routing(8, normalize=True), biased=False),
@@ -195,4 +208,13 @@ CASES = {
     "attention": partial(attention, shape=AttentionShape(1, 4, 2, 128, 0.09), block_size=64, normed=True),
     "attention, odd sizes": partial(attention, shape=AttentionShape(1, 3, 1, 80, 0.11), block_size=16),
     "latent attention": partial(attention, shape=AttentionShape(1, 2, 1, 64, 0.07, 512), block_size=64),
+    "shared prefixes": partial(
+        attention, shape=AttentionShape(1, 40, 2, 128, 0.09), block_size=64, forks=FORKS
+    ),
+    "shared prefixes, odd sizes": partial(
+        attention, shape=AttentionShape(1, 3, 1, 80, 0.11), block_size=16, forks=FORKS
+    ),
+    "shared latent prefixes": partial(
+        attention, shape=AttentionShape(1, 2, 1, 64, 0.07, 512), block_size=64, forks=FORKS
+    ),
 }

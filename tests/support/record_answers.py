@@ -1,6 +1,7 @@
 """Record answers on a GPU, for tests/golden to recompute on any machine.
 
 python -m tests.support.record_answers tests/golden/answers [NAMES...]
+python -m tests.support.record_answers tests/golden/groups --groups [NAMES...]
 """
 
 import argparse
@@ -9,10 +10,12 @@ import platform
 import random
 from importlib import import_module
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 from tokenizers import Tokenizer
 
+from samebits.kernels.cuda import prefixes
 from samebits.workers.checkpoints.locate import locate
 from samebits.workers.models.spec_reader import read_spec
 from tests.support.checkpoints import FAMILIES
@@ -46,12 +49,23 @@ def waves_from(text):
     return [together, across_chunks]
 
 
-def record(name, device):
-    waves = waves_from(text_for(name))
-    fingerprint, answers, stats = compute(name, waves, device=device)
+def groups_from(text):
+    """Samples whose prompts end within a block and with a chunk. The second prompt begins as the first."""
+    sampling = {"max_tokens": 8, "temperature": 1.0, "seed": 5, "logprobs": 1}
+    return [
+        [{"prompt": text[:length], "sampling": sampling | {"choice": choice}} for choice in range(8)]
+        for length in (700, 1024)
+    ]
+
+
+def record(name, device, groups=False):
+    waves = (groups_from if groups else waves_from)(text_for(name))
+    with patch.object(prefixes, "prefix_jobs", wraps=prefixes.prefix_jobs) as planned:
+        fingerprint, answers, stats = compute(name, waves, device=device)
     return {
         "model": name,
         "graph_replays": stats.graph_replays,
+        "steps_with_shared_prefixes": planned.call_count,
         "fingerprint": fingerprint,
         "waves": waves,
         "answers": answers,
@@ -63,6 +77,7 @@ def main(arguments=None):
     parser = argparse.ArgumentParser(description="Record answers on a GPU.")
     parser.add_argument("folder", type=Path)
     parser.add_argument("names", nargs="*", help=f"of {', '.join(known)}; by default all but granite")
+    parser.add_argument("--groups", action="store_true", help="several samples of each prompt")
     args = parser.parse_args(arguments)
     if unknown := [name for name in args.names if name not in known]:
         parser.error(f"there is no model {unknown[0]}. Choose from {', '.join(known)}.")
@@ -74,7 +89,7 @@ def main(arguments=None):
     args.folder.mkdir(parents=True, exist_ok=True)
     for name in args.names or [name for name in known if name != "granite"]:
         path = args.folder / f"{name}.json"
-        path.write_text(json.dumps(origin | record(name, "cuda"), separators=(",", ":")) + "\n")
+        path.write_text(json.dumps(origin | record(name, "cuda", args.groups), separators=(",", ":")) + "\n")
         print(f"Recorded {path}", flush=True)
 
 

@@ -19,8 +19,9 @@ class ExpertSteps(Graphs):
         forward = partial(model.forward, attention=attention)
         super().__init__(forward, attention.capacity.tokens, attention.device)
         self._attention = attention
+        attention.general = True
         self._exchange = exchange
-        self._keys: dict[bool, Hashable] = {}  # of the graphs that decode, and of the mixed ones
+        self._keys: dict[tuple[int, bool], Hashable] = {}  # by bucket, and by whether it only decodes
         self._expected: tuple[int, bool] | None = None
         self._key: Hashable | None = None
 
@@ -32,7 +33,7 @@ class ExpertSteps(Graphs):
         most, decoding = self._expected or (tokens, decoding)
         self._expected = None
         bucket = self.bucket(most, decoding=decoding)
-        self._key = None if bucket is None else self._keys[decoding]
+        self._key = None if bucket is None else self._keys[bucket, decoding]
         rows = bucket or max(tokens, 1)
         self._exchange.begin(tokens, rows, padded=bucket is not None)
         return rows
@@ -42,7 +43,7 @@ class ExpertSteps(Graphs):
         return super().forward(token_ids, self._key)
 
     def capture(self, rows: int, key: Hashable, *, decoding: bool) -> None:
-        self._keys[decoding] = key
+        self._keys[rows, decoding] = key
         self._exchange.begin(rows, rows, padded=True)
         self._forward(self._token_ids[:rows])  # compiles the padded exchange, and makes its connections
         super().capture(rows, key, decoding=decoding)

@@ -54,7 +54,8 @@ class Graphs:
 
     def capture(self, rows: int, key: Hashable, *, decoding: bool) -> None:
         """Capture the step that attention has begun. One like it must have run before, to compile."""
-        insort(self._buckets[decoding], rows)
+        if rows not in self._buckets[decoding]:
+            insort(self._buckets[decoding], rows)
         if (rows, key) not in self._graphs:
             self._graphs[rows, key] = self._record(self._token_ids[:rows])
 

@@ -63,18 +63,26 @@ def run_sizes(runner: Runner, *, capture: bool) -> None:
     rows = mixed[-1]
     while (rows := 2 * rows) < capacity.tokens:
         runner.launch(_prefill(capacity, rows)).wait()
-    for batch in batches:
-        runner.launch(batch).wait()
+    _in_each_form(runner, batches, lambda batch: runner.launch(batch).wait())
     if runner.speculation:
         for rows in {min(rows, _most_draws(capacity)) for rows in mixed}:
             runner.launch(_drafting(capacity, rows)).wait()
     if capture:
-        for batch in batches:
-            runner.capture(batch)
+        _in_each_form(runner, batches, runner.capture)
         # A graph's first replay is slow: it uploads the graph.
-        for batch in batches:
-            runner.launch(batch).wait()
+        _in_each_form(runner, batches, lambda batch: runner.launch(batch).wait())
         runner.graphs.replays = 0
+
+
+def _in_each_form(runner: Runner, batches: list[Batch], run: Callable[[Batch], object]) -> None:
+    """A step that only decodes has a form for shared prefixes, and may have a leaner one."""
+    attention = runner.attention
+    for batch in batches:
+        run(batch)
+        if not attention.general and len(batch.token_ids) == len(batch.sequences) > 1:
+            attention.general = True
+            run(batch)
+            attention.general = False
 
 
 def run_received_rows(
