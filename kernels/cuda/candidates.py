@@ -34,6 +34,10 @@ _SWAPPED = {
 }
 _PERSISTENT = {(128, 128): [(64, 8, 5)], (128, 256): [(64, 8, 3), (64, 8, 4)]}
 _STREAMED = {
+    (16, 8): [(512, 1, 4)],
+    (16, 16): [(256, 2, 4), (256, 2, 6), (512, 2, 3)],
+    (16, 32): [(256, 4, 3), (256, 4, 6), (512, 4, 3)],
+    (16, 64): [(256, 8, 3), (256, 8, 4)],
     (64, 32): [(128, 4, 8), (256, 4, 4)],
     (64, 64): [(64, 4, 6), (128, 4, 6)],
     (64, 128): [(64, 4, 4), (128, 4, 4)],
@@ -52,10 +56,13 @@ _STREAMED_SWAPPED = {
     (32, 32): [(256, 2, 3), (256, 2, 6)],
     (32, 64): [(128, 4, 4), (128, 4, 8), (256, 4, 4)],
     (32, 128): [(64, 8, 5)],
-    (64, 64): [(128, 4, 3), (128, 4, 6)],
-    (128, 64): [(64, 4, 4), (64, 4, 8), (128, 4, 4)],
-    (256, 64): [(64, 4, 5)],
-    (256, 128): [(64, 8, 4)],
+    (64, 64): [(128, 4, 3), (128, 4, 4), (128, 4, 6), (128, 4, 9)],
+    (64, 128): [(128, 8, 3), (128, 8, 6)],
+    (128, 64): [(64, 4, 4), (64, 4, 5), (64, 4, 8), (128, 4, 4), (128, 4, 5)],
+    (128, 128): [(64, 8, 4), (64, 8, 8), (128, 8, 4)],
+    (128, 256): [(64, 16, 6), (128, 16, 3)],
+    (256, 64): [(64, 4, 3), (64, 4, 5)],
+    (256, 128): [(64, 8, 4), (64, 8, 5)],
 }
 
 
@@ -75,8 +82,10 @@ _ALL = [
 
 def _suits(tile: Tile, product: Product, tokens: int) -> bool:
     if tile.streamed:
-        in_registers = tile.swapped and tile.rows < 64  # too low for a warp group
-        return tokens <= (2 if product.experts else 256) and (in_registers or not product.fp8)
+        in_warps = (tile.rows if tile.swapped else tile.tokens) < 64  # too low for a warp group
+        if tokens > (2 if product.experts else 1024 if product.fp8 else 256):
+            return False
+        return in_warps or not product.fp8 or (tile.swapped and tile.depth <= FP8_BLOCK)
     if tile.persistent and (product.heads > 1 or product.experts or tokens < 256):
         return False
     # FP8 is widened in registers, where only the left operand of a Hopper tensor core may lie.

@@ -12,7 +12,11 @@ from samebits.kernels.cuda.routing import ExpertGroups, combine, group, route
 from samebits.kernels.cuda.sampling import Spans
 from samebits.kernels.cuda.tiles import Product, Tile, product_tile
 from samebits.kernels.cuda.truncation import truncate
+from samebits.kernels.cuda.widen import widened
 from samebits.kernels.interface import KernelSet, Logprobs, Matrix, Routing, Truncation
+
+# From this many tokens on, FP8 weights are widened once, and take the faster bf16 product.
+_WIDENED_FROM = 2048
 
 
 def _product(
@@ -35,10 +39,20 @@ class CudaKernels(KernelSet[ExpertGroups]):
         return run(product_tile(product, tokens))
 
     def linear(self, x: Tensor, weight: Matrix, dtype: torch.dtype = torch.bfloat16) -> Tensor:
-        return self.multiply(_product(weight), len(x), partial(dense_product, x, weight, dtype=dtype))
+        return self._dense(x, weight, False, dtype)
 
     def gated_linear(self, x: Tensor, weight: Matrix) -> Tensor:
-        return self.multiply(_product(weight, True), len(x), partial(dense_product, x, weight, gated=True))
+        return self._dense(x, weight, True, torch.bfloat16)
+
+    def _dense(self, x: Tensor, weight: Matrix, gated: bool, dtype: torch.dtype) -> Tensor:
+        widening = weight.scales is not None and len(x) >= _WIDENED_FROM
+        source = widened(weight) if widening else weight
+
+        def run(tile: Tile) -> Tensor:
+            tile = tile.portable(fp8=False) if widening else tile
+            return dense_product(x, source, tile, gated=gated, dtype=dtype)
+
+        return self.multiply(_product(source, gated), len(x), run)
 
     def head_linear(self, x: Tensor, weight: Matrix, scale: float = 1.0) -> Tensor:
         run = partial(dense_product, x, weight, scale=float(scale))

@@ -112,11 +112,8 @@ def _refill(
 
 
 @gluon.jit
-def _arrived(
-    inputs: Operand, weights: Operand, filled: Shared, turn: gl.tensor, FORM: gl.constexpr
-) -> gl.tuple:
+def _operands(inputs: Operand, weights: Operand, turn: gl.tensor, FORM: gl.constexpr) -> gl.tuple:
     """A turn's left operand, and its right one."""
-    await_turn(filled, turn)
     tokens = slot(inputs[1], turn).reshape([FORM.tokens, FORM.depth])
     rows = slot(weights[1], turn).reshape([FORM.rows, FORM.depth])
     return (rows, tokens.permute([1, 0])) if FORM.swapped else (tokens, rows.permute([1, 0]))
@@ -136,7 +133,8 @@ def _multiply_in_groups(
     # Without this, or the +0 below, ptxas waits for each tensor-core instruction in turn. No sum is -0.
     gl.assume(steps > 0)
     for step in range(steps):
-        left, right = _arrived(inputs, weights, filled, first_turn + step, FORM)
+        await_turn(filled, first_turn + step)
+        left, right = _operands(inputs, weights, first_turn + step, FORM)
         coming = hopper.warpgroup_mma(left, right, coming, is_async=True)
         coming = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(1, [coming]))
         _refill(inputs, weights, filled, step + FORM.stages - 1, first_turn)
@@ -144,17 +142,69 @@ def _multiply_in_groups(
 
 
 @gluon.jit
+def _prefetch_scales(scales: gl.tensor, weights: Operand, FORM: gl.constexpr) -> None:
+    """A step is over sooner than memory could answer for the next one's."""
+    if scales is not None:
+        blocks = gl.cdiv(weights[0].shape[2], FP8_BLOCK)
+        if blocks % 4 == 0:
+            prefetch(scales + _weight_rows(weights, _threads(FORM) % FORM.rows, FORM) * blocks, blocks)
+
+
+@gluon.jit
 def _load_scales(
-    scales: gl.tensor, weights: Operand, step: gl.tensor, LAYOUT: gl.constexpr, FORM: gl.constexpr
+    scales: gl.tensor, weights: Operand, step: gl.tensor, lanes: gl.tensor, FORM: gl.constexpr
 ) -> gl.tuple:
-    """For each FP8 block of a step, each row's scale."""
+    """For each FP8 block of a step, the scales of the rows `lanes`."""
     blocks = gl.cdiv(weights[0].shape[2], FP8_BLOCK)
     loaded: gl.tuple = ()
     if scales is not None:
-        starts = scales + _weight_rows(weights, row_numbers(FORM.rows, LAYOUT), FORM) * blocks
-        for block in gl.static_range(FORM.depth // FP8_BLOCK):
-            loaded += (gl.load(starts + gl.minimum(step * (FORM.depth // FP8_BLOCK) + block, blocks - 1)),)
+        starts = scales + _weight_rows(weights, lanes, FORM) * blocks
+        for at in gl.static_range(0, FORM.depth, FP8_BLOCK):
+            loaded += (gl.load(starts + gl.minimum((step * FORM.depth + at) // FP8_BLOCK, blocks - 1)),)
     return loaded
+
+
+@gluon.jit
+def _widen(bits: gl.tensor, factors: gl.tensor) -> gl.tensor:
+    return (widen_fp8(bits) * factors).to(gl.bfloat16)
+
+
+@gluon.jit
+def _computed_here(x: gl.tensor) -> gl.tensor:
+    """Keeps the compiler from putting the work off until `x` is used."""
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], gl.bfloat16, is_pure=False, pack=2)
+
+
+@gluon.jit
+def _multiply_widening(
+    inputs: Operand,
+    weights: Operand,
+    scales: gl.tensor,
+    filled: Shared,
+    first_turn: gl.tensor,
+    sums: gl.tensor,
+    FORM: gl.constexpr,
+) -> gl.tensor:
+    """Warp groups widen a step's FP8 weights in their registers while the step before is multiplied."""
+    gl.static_assert(FORM.swapped and FORM.depth <= FP8_BLOCK)
+    LEFT: gl.constexpr = gl.DotOperandLayout(0, sums.type.layout, 2)
+    lanes, steps = row_numbers(FORM.rows, LEFT), _steps(weights)
+    first_factors = _load_scales(scales, weights, 0, lanes, FORM)[0]
+    factors = _load_scales(scales, weights, 1, lanes, FORM)[0]
+    await_turn(filled, first_turn)
+    rows = _computed_here(_widen(_operands(inputs, weights, first_turn, FORM)[0].load(LEFT), first_factors))
+    gl.assume(steps > 0)
+    for step in range(steps):
+        turn = first_turn + step
+        # ptxas guards a product's registers only if its wait is in the same pass of the loop.
+        coming = hopper.warpgroup_mma(rows, _operands(inputs, weights, turn, FORM)[1], sums, is_async=True)
+        next_factors = _load_scales(scales, weights, step + 2, lanes, FORM)[0]
+        await_turn(filled, turn + 1, step + 1 < steps)
+        rows = _computed_here(_widen(_operands(inputs, weights, turn + 1, FORM)[0].load(LEFT), factors))
+        # This branch also keeps ptxas from moving the wait up, which would end the overlap.
+        _refill(inputs, weights, filled, step + FORM.stages - 1, first_turn)
+        sums, factors = hopper.warpgroup_mma_wait(0, [coming]), next_factors
+    return sums + 0.0
 
 
 @gluon.jit
@@ -167,18 +217,27 @@ def _multiply_in_warps(
     sums: gl.tensor,
     FORM: gl.constexpr,
 ) -> gl.tensor:
-    """Each warp takes 16 rows through its registers. That spreads a low matrix over more processors."""
+    """Each warp takes 8 or 16 rows through its registers. That spreads a low matrix over more processors."""
     LEFT: gl.constexpr = gl.DotOperandLayout(0, sums.type.layout, 2)
     RIGHT: gl.constexpr = gl.DotOperandLayout(1, sums.type.layout, 2)
-    factors = _load_scales(scales, weights, 0, LEFT, FORM)
+    if FORM.swapped:  # noqa: SIM108  # the two have different types
+        lanes = row_numbers(FORM.rows, LEFT)
+    else:
+        lanes = column_numbers(FORM.rows, RIGHT)
+    factors = _load_scales(scales, weights, 0, lanes, FORM)
     for step in range(_steps(weights)):
-        next_factors = _load_scales(scales, weights, step + 1, LEFT, FORM)
-        left, right = _arrived(inputs, weights, filled, first_turn + step, FORM)
+        next_factors = _load_scales(scales, weights, step + 1, lanes, FORM)
+        await_turn(filled, first_turn + step)
+        operands = _operands(inputs, weights, first_turn + step, FORM)
         for at in gl.static_range(0, FORM.depth, FP8_BLOCK):
-            rows = left.slice(at, FP8_BLOCK, 1).load(LEFT)
-            if scales is not None:
-                rows = (widen_fp8(rows) * factors[at // FP8_BLOCK]).to(gl.bfloat16)
-            sums = hopper.mma_v2(rows, right.slice(at, FP8_BLOCK, 0).load(RIGHT), sums)
+            left = operands[0].slice(at, FP8_BLOCK, 1).load(LEFT)
+            right = operands[1].slice(at, FP8_BLOCK, 0).load(RIGHT)
+            if scales is None:
+                sums = hopper.mma_v2(left, right, sums)
+            elif FORM.swapped:
+                sums = hopper.mma_v2(_widen(left, factors[at // FP8_BLOCK]), right, sums)
+            else:
+                sums = hopper.mma_v2(left, _widen(right, factors[at // FP8_BLOCK]), sums)
         _refill(inputs, weights, filled, step + FORM.stages, first_turn)
         factors = next_factors
     return sums
@@ -196,11 +255,12 @@ def _multiply(
     """The fp32 [tokens, outputs]. The first weights have been asked for, and the kernel before has ended."""
     _fill(inputs, filled, first_turn)
     sums = gl.zeros(FORM.shape, gl.float32, sums_layout(FORM.shape[0], FORM.shape[1], FORM.warps))
-    if FORM.shape[0] >= 64:
-        gl.static_assert(scales is None)
+    if FORM.shape[0] < 64:
+        sums = _multiply_in_warps(inputs, weights, scales, filled, first_turn, sums, FORM)
+    elif scales is None:
         sums = _multiply_in_groups(inputs, weights, filled, first_turn, sums, FORM)
     else:
-        sums = _multiply_in_warps(inputs, weights, scales, filled, first_turn, sums, FORM)
+        sums = _multiply_widening(inputs, weights, scales, filled, first_turn, sums, FORM)
     if FORM.swapped:
         sums = sums.permute([1, 0])
     if FORM.parts == 2:
@@ -249,6 +309,7 @@ def _streamed(
     filled = barriers(FORM.stages, 2)
     hopper.fence_async_shared()
     _fill(weights, filled, 0)
+    _prefetch_scales(scales, weights, FORM)
     _prefetch(values, weights, gl.where(first_token == 0, piece, 0), FORM)
     if _steps(weights) <= FORM.stages:
         admit_next()

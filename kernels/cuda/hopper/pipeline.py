@@ -17,13 +17,14 @@ load_box = tma.async_load if hasattr(tma, "async_load") else tma.async_copy_glob
 
 
 @cache
-def _swizzled(bits: int, rank: int) -> gl.NVMMASharedLayout:
-    return gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=bits, rank=rank)
+def _swizzled(row_bytes: int, bits: int, rank: int) -> gl.NVMMASharedLayout:
+    return gl.NVMMASharedLayout(swizzle_byte_width=min(row_bytes, 128), element_bitwidth=bits, rank=rank)
 
 
 def describe(tensor: Tensor, box: Sequence[int]) -> TensorDescriptor:
-    """A tensor that TMA reads in boxes, whose rows are a multiple of 128 bytes long."""
-    return TensorDescriptor.from_tensor(tensor, list(box), _swizzled(8 * tensor.itemsize, len(box)))
+    """A tensor that TMA reads in boxes, whose rows are 64 bytes long or a multiple of 128."""
+    layout = _swizzled(box[-1] * tensor.itemsize, 8 * tensor.itemsize, len(box))
+    return TensorDescriptor.from_tensor(tensor, list(box), layout)
 
 
 @gluon.constexpr_function
