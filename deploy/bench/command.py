@@ -19,7 +19,7 @@ PRESETS = {
     path.parent.name: path.parent for path in sorted(Path(__file__).parent.glob("presets/*/config.json"))
 }
 _BATCHED_TOKENS = 8192
-_ROW = "{:<8}  {:>8}  {:>9}  {:>10}  {:>10}  {}"
+_ROW = "{:<9}  {:>8}  {:>9}  {:>10}  {:>10}  {}"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         type=_workload_names,
         metavar="NAME",
-        help=f"any of {', '.join(WORKLOADS)} (default: those of the first four that fit the model)",
+        help=f"any of {', '.join(WORKLOADS)} (default: those of the first five that fit the model)",
     )
     add("--runs", type=count, default=3, metavar="N", help="report the median of this many (default: 3)")
     add("--json", type=Path, metavar="FILE", help="also write each run's figure, the device and the versions")
@@ -95,7 +95,10 @@ def run(config: EngineConfig, args: argparse.Namespace) -> int:
             runs = throughputs(llm, workload, args.runs)
             median = statistics.median(runs)
             each = "  ".join(f"{figure:,.1f}" for figure in runs)
-            sizes = workload.requests, workload.tokens_in, workload.tokens_out
+            requests = (
+                f"{workload.requests}x{workload.samples}" if workload.samples > 1 else workload.requests
+            )
+            sizes = requests, workload.tokens_in, workload.tokens_out
             print(_ROW.format(name, *sizes, f"{median:,.1f}", each), flush=True)
             report["workloads"][name] = asdict(workload) | {"tokens_per_second": median, "runs": runs}
             _save(report, args.json)  # after each row, so that a run that is cut short keeps its figures

@@ -29,30 +29,39 @@ def _layer_weights(spec: ModelSpec, tokens: int) -> float:
     return spec.layers * _attention_weights(spec) + dense + mixtures
 
 
-def _step_seconds(spec: ModelSpec, sequences: int, count: int, length: int) -> float:
-    """For the last `count` of `length` positions of each sequence. MLA's prefill counts as not absorbed."""
+def _step_seconds(spec: ModelSpec, sequences: int, count: int, length: int, keys: int) -> float:
+    """For the last `count` of `length` positions of each sequence, which have `keys` between them.
+
+    MLA's prefill counts as not absorbed.
+    """
     latent, head = spec.latent, spec.vocab_size * spec.hidden_size
     cached = latent.size + spec.head_size if latent else 2 * spec.kv_heads * spec.head_size
     per_pair = latent.plain_size + spec.head_size + latent.value_size if latent else 2 * spec.head_size
     pairs = count * (length - (count - 1) / 2)
     products = count * _layer_weights(spec, 1) + spec.layers * spec.heads * per_pair * pairs + head
-    values = _layer_weights(spec, sequences * count) + head + sequences * length * spec.layers * cached
-    return max(sequences * products / _PRODUCTS_A_SECOND, values * _BF16_BYTES / _BYTES_A_SECOND)
+    weights = _layer_weights(spec, sequences * count) * (1 if spec.uses_fp8 else _BF16_BYTES)
+    traffic = weights + (head + keys * spec.layers * cached) * _BF16_BYTES
+    return max(sequences * products / _PRODUCTS_A_SECOND, traffic / _BYTES_A_SECOND)
 
 
 def best_rate(spec: ModelSpec, workload: Workload) -> float:
-    """Output tokens a second, if each step took only its arithmetic or its memory traffic."""
-    requests, prompt = workload.requests, workload.tokens_in
-    seconds = _step_seconds(spec, requests, prompt, prompt)
-    seconds += sum(_step_seconds(spec, requests, 1, length) for length in range(prompt + 1, workload.length))
-    return requests * workload.tokens_out / seconds
+    """Output tokens a second, if each step took only its arithmetic or its memory traffic.
+
+    A prompt is computed once for all its samples, and each later step reads it once.
+    """
+    requests, answers, prompt = workload.requests, workload.answers, workload.tokens_in
+    seconds = _step_seconds(spec, requests, prompt, prompt, requests * prompt)
+    for drawn in range(1, workload.tokens_out):
+        seconds += _step_seconds(spec, answers, 1, prompt + drawn, requests * prompt + answers * drawn)
+    return answers * workload.tokens_out / seconds
 
 
 def main() -> None:
-    print(f"{'':16}", *(f"{name:>8}" for name in USUAL))
+    names = (*USUAL, "reasoning")
+    print(f"{'':16}", *(f"{name:>9}" for name in names))
     for preset, folder in PRESETS.items():
-        if not (spec := read_spec(folder)).uses_fp8:
-            print(f"{preset:16}", *(f"{best_rate(spec, WORKLOADS[name]):8,.0f}" for name in USUAL))
+        spec = read_spec(folder)
+        print(f"{preset:16}", *(f"{best_rate(spec, WORKLOADS[name]):9,.0f}" for name in names))
 
 
 if __name__ == "__main__":

@@ -18,10 +18,15 @@ class Workload:
     tokens_in: int
     tokens_out: int
     sampled: bool = False
+    samples: int = 1  # of each prompt, as reinforcement learning draws them
 
     @property
     def length(self) -> int:
         return self.tokens_in + self.tokens_out
+
+    @property
+    def answers(self) -> int:
+        return self.requests * self.samples
 
     def prompts(self, vocab_size: int) -> list[list[int]]:
         """New ones each time, so that the prefix cache never hits."""
@@ -29,6 +34,8 @@ class Workload:
 
     def params(self) -> SamplingParams:
         greedy = SamplingParams(temperature=0, max_tokens=self.tokens_out, ignore_eos=True, detokenize=False)
+        if self.samples > 1:
+            return replace(greedy, n=self.samples, temperature=1.0, seed=42, logprobs=0)
         return replace(greedy, temperature=0.6, top_p=0.95, seed=42, logprobs=5) if self.sampled else greedy
 
 
@@ -37,11 +44,14 @@ WORKLOADS = {
     "chat": Workload(128, 512, 256),
     "single": Workload(1, 128, 256),
     "long": Workload(8, 8192, 128),
+    "rollout": Workload(8, 2048, 128, samples=16),
+    "reasoning": Workload(16, 512, 4096, samples=8),
+    "crowd": Workload(256, 512, 256),
     "sampled": Workload(256, 4, 64, sampled=True),
     "flood": Workload(2560, 4, 64),
     "book": Workload(1, 32768, 128),
 }
-USUAL = ("burst", "chat", "single", "long")
+USUAL = ("burst", "chat", "single", "long", "rollout")
 
 
 def seconds(llm: "LLM", workload: Workload) -> float:
@@ -51,7 +61,7 @@ def seconds(llm: "LLM", workload: Workload) -> float:
     start = time.perf_counter()
     results = llm.generate(prompts, params, use_tqdm=False)
     elapsed = time.perf_counter() - start
-    if any(len(result.outputs[0].token_ids) != workload.tokens_out for result in results):
+    if any(len(each.token_ids) != workload.tokens_out for result in results for each in result.outputs):
         raise SamebitsError("A request ended early, so this run has no valid figure. The log says why.")
     return elapsed
 
@@ -59,4 +69,4 @@ def seconds(llm: "LLM", workload: Workload) -> float:
 def throughputs(llm: "LLM", workload: Workload, runs: int) -> list[float]:
     """Output tokens a second in each run, after a short warm-up."""
     seconds(llm, replace(workload, tokens_in=min(workload.tokens_in, 64), tokens_out=4))
-    return [workload.requests * workload.tokens_out / seconds(llm, workload) for _ in range(runs)]
+    return [workload.answers * workload.tokens_out / seconds(llm, workload) for _ in range(runs)]
