@@ -267,9 +267,8 @@ def attend(
             chunk, start, end = _empty(CONFIG), chunk_start, tl.minimum(chunk_start + _CHUNK, key_end)
             if AFTER_PREFIXES:  # a prefix may end within a chunk
                 start = tl.maximum(start, key_start)
-                chunk = _load_partial(
-                    partials, first_partial + first_chunk, active & (start > chunk_start), CONFIG
-                )
+                begun = lanes < tl.where(start > chunk_start, lane_count, 0)
+                chunk = _load_partial(partials, first_partial + first_chunk, begun, CONFIG)
             chunk = _attend_chunk(
                 chunk, asking, rows + shift, first_position, caches, table, start, end, CONFIG
             )
