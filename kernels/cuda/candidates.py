@@ -1,5 +1,7 @@
 """The tiles that are worth measuring for a product."""
 
+from dataclasses import replace
+
 from samebits.kernels.arithmetic import FP8_BLOCK
 from samebits.kernels.cuda.tiles import Product, Tile
 
@@ -34,10 +36,9 @@ _SWAPPED = {
 }
 _PERSISTENT = {(128, 128): [(64, 8, 5)], (128, 256): [(64, 8, 3), (64, 8, 4)]}
 _STREAMED = {
-    (16, 8): [(512, 1, 4)],
-    (16, 16): [(256, 2, 4), (256, 2, 6), (512, 2, 3)],
-    (16, 32): [(256, 4, 3), (256, 4, 6), (512, 4, 3)],
-    (16, 64): [(256, 8, 3), (256, 8, 4)],
+    (16, 16): [(256, 2, 6)],
+    (16, 32): [(256, 4, 6), (512, 4, 3)],
+    (16, 64): [(256, 8, 3)],
     (64, 32): [(128, 4, 8), (256, 4, 4)],
     (64, 64): [(64, 4, 6), (128, 4, 6)],
     (64, 128): [(64, 4, 4), (128, 4, 4)],
@@ -56,13 +57,32 @@ _STREAMED_SWAPPED = {
     (32, 32): [(256, 2, 3), (256, 2, 6)],
     (32, 64): [(128, 4, 4), (128, 4, 8), (256, 4, 4)],
     (32, 128): [(64, 8, 5)],
-    (64, 64): [(128, 4, 3), (128, 4, 4), (128, 4, 6), (128, 4, 9)],
-    (64, 128): [(128, 8, 3), (128, 8, 6)],
-    (128, 64): [(64, 4, 4), (64, 4, 5), (64, 4, 8), (128, 4, 4), (128, 4, 5)],
-    (128, 128): [(64, 8, 4), (64, 8, 8), (128, 8, 4)],
-    (128, 256): [(64, 16, 6), (128, 16, 3)],
-    (256, 64): [(64, 4, 3), (64, 4, 5)],
-    (256, 128): [(64, 8, 4), (64, 8, 5)],
+    (64, 64): [(128, 4, 3), (128, 4, 6)],
+    (128, 64): [(64, 4, 4), (64, 4, 8), (128, 4, 4)],
+    (256, 64): [(64, 4, 5)],
+    (256, 128): [(64, 8, 4)],
+}
+# With a warp that fetches. A group has four warps.
+_FETCHED = {
+    (16, 32): [(128, 4, 8), (256, 4, 3), (256, 4, 6), (512, 4, 3)],
+    (16, 64): [(256, 8, 3)],
+    (32, 32): [(256, 4, 4)],
+}
+_FETCHED_SWAPPED = {
+    (8, 64): [(128, 4, 6), (128, 4, 10)],
+    (8, 192): [(128, 12, 4)],
+    (16, 64): [(128, 4, 6)],
+    (16, 192): [(128, 12, 4)],
+    (32, 64): [(128, 4, 4), (128, 4, 8)],
+    (32, 192): [(128, 12, 4)],
+    (64, 64): [(128, 4, 4), (128, 4, 8)],
+    (64, 128): [(128, 8, 6)],
+    (64, 192): [(128, 12, 4)],
+    (128, 64): [(64, 4, 5), (128, 4, 5)],
+    (128, 128): [(64, 8, 7), (128, 8, 4)],
+    (128, 192): [(64, 12, 6), (128, 12, 3)],
+    (256, 64): [(64, 4, 5)],
+    (256, 128): [(64, 8, 4)],
 }
 
 
@@ -77,15 +97,19 @@ _ALL = [
     *_tiles(_PERSISTENT, tma=True, persistent=True),
     *_tiles(_STREAMED, tma=True, streamed=True),
     *_tiles(_STREAMED_SWAPPED, swapped=True, tma=True, streamed=True),
+    *(
+        replace(tile, tma=True, streamed=True, groups=tile.warps // 4)
+        for tile in _tiles(_FETCHED) + _tiles(_FETCHED_SWAPPED, swapped=True)
+    ),
 ]
 
 
 def _suits(tile: Tile, product: Product, tokens: int) -> bool:
+    if tile.groups:
+        return product.fp8 and not product.experts
     if tile.streamed:
-        in_warps = (tile.rows if tile.swapped else tile.tokens) < 64  # too low for a warp group
-        if tokens > (2 if product.experts else 1024 if product.fp8 else 256):
-            return False
-        return in_warps or not product.fp8 or (tile.swapped and tile.depth <= FP8_BLOCK)
+        in_registers = (tile.rows if tile.swapped else tile.tokens) < 64  # too low for a warp group
+        return tokens <= (2 if product.experts else 256) and (in_registers or not product.fp8)
     if tile.persistent and (product.heads > 1 or product.experts or tokens < 256):
         return False
     # FP8 is widened in registers, where only the left operand of a Hopper tensor core may lie.

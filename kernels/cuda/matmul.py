@@ -330,7 +330,13 @@ def dense_product(
     heads, head_stride = (x.shape[1], x.stride(1)) if x.ndim == 3 else (1, 0)
     width = weight.rows // (2 if gated else 1)
     out = torch.empty((*x.shape[:-1], width), dtype=dtype, device=x.device)
-    if _streams(x, weight, tile):
+    streams = _streams(x, weight, tile)
+    if streams and tile.groups and x.ndim == 2:
+        from samebits.kernels.cuda.hopper.fp8_matmul import stream_fp8
+
+        stream_fp8(x, weight, tile, gated, out)
+        return out
+    if streams and not tile.groups:
         from samebits.kernels.cuda.hopper.matmul import stream_dense
 
         stream_dense(x, weight, tile, gated, scale, out)
@@ -357,7 +363,7 @@ def expert_product(x: Tensor, weight: Matrix, tile: Tile, groups: ExpertGroups, 
     experts, slots, slot_count = groups.experts, groups.ids.shape[1], groups.ids.numel()
     width = weight.rows // (2 if gated else 1)
     out = torch.empty((len(x), slots, width), dtype=torch.bfloat16, device=x.device)
-    if groups.members is None and _streams(x, weight, tile):
+    if groups.members is None and _streams(x, weight, tile) and not tile.groups:
         from samebits.kernels.cuda.hopper.matmul import stream_by_slot
 
         stream_by_slot(x, weight, tile, gated, groups.ids, out)

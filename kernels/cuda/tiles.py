@@ -32,6 +32,7 @@ class Tile:
     persistent: bool = False  # one program a processor, which overlaps each tile's end with the next's start
     prefetch: int = 0  # MiB of the weight to fetch into the L2 cache while the kernel before still runs
     streamed: bool = False  # by hopper/matmul.py, which starts on the weights before its input is ready
+    groups: int = 0  # above 0, by hopper/fp8_matmul.py, with so many groups of warps that share the rows
 
     def portable(self, *, fp8: bool) -> "Tile":
         """The nearest tile that needs no Gluon."""

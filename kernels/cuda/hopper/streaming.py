@@ -1,0 +1,210 @@
+"""What the streamed products share: asking for operands, a step in single warps, and storing a tile."""
+
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+
+from samebits.kernels.cuda.elementary import over_one_plus_exp
+from samebits.kernels.cuda.hopper.pipeline import (
+    Shared,
+    column_numbers,
+    describe,
+    load_box,
+    row_numbers,
+    rows_layout,
+    slot,
+)
+from samebits.kernels.cuda.launch import ceil_div, prefetch
+from samebits.kernels.cuda.tiles import Tile
+from samebits.kernels.cuda.weights import FP8_BLOCK, as_loaded, weight_rows, widen_fp8
+from samebits.kernels.interface import Matrix
+
+# A stack of matrices as TMA reads it, its ring of buffers, the matrix's number, and the tile's first row.
+Operand: TypeAlias = gl.tuple
+
+
+@dataclass(frozen=True)
+class Form:
+    """What a product is compiled for. Where a tile has several groups of warps, this is of each."""
+
+    tokens: int
+    rows: int
+    depth: int
+    warps: int
+    stages: int
+    swapped: bool
+    parts: int  # 2 with a gate, else 1
+
+    @property
+    def outputs(self) -> int:
+        return self.rows // self.parts
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """Of the tensor core's result."""
+        return (self.rows, self.tokens) if self.swapped else (self.tokens, self.rows)
+
+
+@gluon.jit
+def ask(operand: Operand, filled: Shared, step: gl.tensor, turn: gl.tensor) -> None:
+    source, ring, matrix, first_row = operand
+    arrival = slot(filled, turn)
+    mbarrier.expect(arrival, source.block_type.nbytes)
+    corner = [matrix * source.block_shape[0], first_row, step * source.block_shape[2]]
+    load_box(source, corner, arrival, slot(ring, turn))
+
+
+@gluon.jit
+def step_count(operand: Operand) -> gl.tensor:
+    return gl.cdiv(operand[0].shape[2], operand[0].block_shape[2])
+
+
+@gluon.jit
+def fill(operand: Operand, filled: Shared, first_turn: gl.tensor) -> None:
+    for step in range(gl.minimum(step_count(operand), filled.shape[0])):
+        ask(operand, filled, step, first_turn + step)
+
+
+@gluon.jit
+def _weight_rows(weights: Operand, lanes: gl.tensor, FORM: gl.constexpr) -> gl.tensor:
+    source, _, matrix, first_output = weights
+    return weight_rows(lanes, matrix, first_output, source.shape[1], FORM)
+
+
+@gluon.jit
+def thread_numbers(FORM: gl.constexpr) -> gl.tensor:
+    return gl.arange(0, 32 * FORM.warps, gl.BlockedLayout([1], [32], [FORM.warps], [0]))
+
+
+@gluon.jit
+def prefetch_weights(values: gl.tensor, weights: Operand, piece: gl.tensor, FORM: gl.constexpr) -> None:
+    """Have each thread ask the L2 cache for `piece` elements of what follows the buffers' first fill."""
+    if piece > 0:
+        threads = thread_numbers(FORM)
+        starts = values + _weight_rows(weights, threads % FORM.rows, FORM) * weights[0].shape[2]
+        prefetch(starts + FORM.stages * FORM.depth + threads // FORM.rows * piece, piece)
+
+
+@gluon.jit
+def step_operands(inputs: Operand, weights: Operand, turn: gl.tensor, FORM: gl.constexpr) -> gl.tuple:
+    """A turn's left operand, and its right one."""
+    tokens = slot(inputs[1], turn).reshape([FORM.tokens, FORM.depth])
+    rows = slot(weights[1], turn).reshape([FORM.rows, FORM.depth])
+    return (rows, tokens.permute([1, 0])) if FORM.swapped else (tokens, rows.permute([1, 0]))
+
+
+@gluon.jit
+def prefetch_scales(scales: gl.tensor, weights: Operand, FORM: gl.constexpr) -> None:
+    """A step is over sooner than memory could answer for the next one's."""
+    if scales is not None:
+        blocks = gl.cdiv(weights[0].shape[2], FP8_BLOCK)
+        if blocks % 4 == 0:
+            prefetch(scales + _weight_rows(weights, thread_numbers(FORM) % FORM.rows, FORM) * blocks, blocks)
+
+
+@gluon.jit
+def load_scales(
+    scales: gl.tensor, weights: Operand, step: gl.tensor, sums: gl.tensor, FORM: gl.constexpr
+) -> gl.tuple:
+    """For each FP8 block of a step, each row's scale, laid out for a product that adds to `sums`."""
+    blocks = gl.cdiv(weights[0].shape[2], FP8_BLOCK)
+    loaded: gl.tuple = ()
+    if scales is not None:
+        layout: gl.constexpr = gl.DotOperandLayout(0 if FORM.swapped else 1, sums.type.layout, 2)
+        lanes = row_numbers(FORM.rows, layout) if FORM.swapped else column_numbers(FORM.rows, layout)
+        starts = scales + _weight_rows(weights, lanes, FORM) * blocks
+        for at in gl.static_range(0, FORM.depth, FP8_BLOCK):
+            loaded += (gl.load(starts + gl.minimum((step * FORM.depth + at) // FP8_BLOCK, blocks - 1)),)
+    return loaded
+
+
+@gluon.jit
+def widen(bits: gl.tensor, factors: gl.tensor) -> gl.tensor:
+    return (widen_fp8(bits) * factors).to(gl.bfloat16)
+
+
+@gluon.jit
+def step_in_warps(operands: gl.tuple, factors: gl.tuple, sums: gl.tensor, FORM: gl.constexpr) -> gl.tensor:
+    """Each warp takes 8 or 16 rows through its registers. That spreads a low matrix over more processors."""
+    for at in gl.static_range(0, FORM.depth, FP8_BLOCK):
+        left = operands[0].slice(at, FP8_BLOCK, 1).load(gl.DotOperandLayout(0, sums.type.layout, 2))
+        right = operands[1].slice(at, FP8_BLOCK, 0).load(gl.DotOperandLayout(1, sums.type.layout, 2))
+        if len(factors) == 0:
+            sums = hopper.mma_v2(left, right, sums)
+        elif FORM.swapped:
+            sums = hopper.mma_v2(widen(left, factors[at // FP8_BLOCK]), right, sums)
+        else:
+            sums = hopper.mma_v2(left, widen(right, factors[at // FP8_BLOCK]), sums)
+    return sums
+
+
+@gluon.jit
+def as_outputs(sums: gl.tensor, FORM: gl.constexpr) -> gl.tensor:
+    """From the tensor core's result to fp32 [tokens, outputs]."""
+    if FORM.swapped:
+        sums = sums.permute([1, 0])
+    if FORM.parts == 2:
+        halves = sums.to(gl.bfloat16).reshape([FORM.tokens, 2, FORM.outputs]).permute([0, 2, 1])
+        gate, up = gl.split(gl.convert_layout(halves, rows_layout(FORM.tokens, FORM.outputs, FORM.warps, 2)))
+        gate = gate.to(gl.float32)
+        sums = over_one_plus_exp(gate, gate, False) * up.to(gl.float32)
+    return sums
+
+
+@gluon.jit
+def store_tile(
+    out: gl.tensor,
+    stride: gl.tensor,
+    result: gl.tensor,
+    tokens: gl.tensor,
+    outputs: gl.tensor,
+    FORM: gl.constexpr,
+) -> None:
+    """The first `tokens` by `outputs` of the result."""
+    result = result.to(out.dtype.element_ty)
+    if FORM.parts == 1 and FORM.tokens > 16:
+        result = gl.convert_layout(result, rows_layout(FORM.tokens, FORM.outputs, FORM.warps))
+    layout: gl.constexpr = result.type.layout
+    rows, columns = row_numbers(FORM.tokens, layout), column_numbers(FORM.outputs, layout)
+    gl.store(out + rows * stride + columns, result, (rows < tokens) & (columns < outputs))
+
+
+@gluon.jit
+def finish_dense(
+    result: gl.tensor, inputs: Operand, weights: Operand, ends: gl.tuple, FORM: gl.constexpr
+) -> None:
+    bias, scale, out, width = ends
+    x, _, head, first_token = inputs
+    first_output, heads = weights[3], gl.num_programs(2)
+    if bias is not None:
+        outputs = first_output + column_numbers(FORM.outputs, gl.constexpr(result.type.layout))
+        result += gl.load(bias + outputs, outputs < width).to(gl.float32)
+    if scale is not None:
+        result *= scale
+    out += (first_token.to(gl.int64) * heads + head) * width + first_output
+    store_tile(out, heads * width, result, x.shape[1] - first_token, width - first_output, FORM)
+
+
+def prepare(weight: Matrix, tile: Tile, gated: bool, matrices: int) -> tuple[Form, tuple[object, ...], int]:
+    """The form to compile, the weight as the kernels take it, and what each thread prefetches."""
+    groups = max(tile.groups, 1)
+    form = Form(
+        tile.tokens,
+        tile.rows // groups,
+        tile.depth,
+        tile.warps // groups,
+        tile.stages,
+        tile.swapped,
+        2 if gated else 1,
+    )
+    values = as_loaded(weight)
+    stack = describe(
+        values.view(-1, weight.rows // form.parts, weight.columns), [form.parts, form.outputs, form.depth]
+    )
+    share = (tile.prefetch << 20) // (matrices * weight.rows * values.itemsize)
+    columns = max(min(share, weight.columns - form.stages * form.depth), 0)
+    return form, (stack, values, weight.scales), columns // ceil_div(32 * form.warps, form.rows) // 16 * 16
