@@ -18,6 +18,7 @@ from samebits.kernels.cuda.hopper.pipeline import (
     barriers,
     buffers,
     describe,
+    slot,
     sums_layout,
 )
 from samebits.kernels.cuda.hopper.streaming import (
@@ -55,26 +56,62 @@ def _fetch(inputs: Operand, weights: gl.tuple, filled: Shared, freed: Shared) ->
     admit_next()
 
 
+@gluon.constexpr_function
+def _steps_of_scales(height: int, depth: int) -> int:
+    """Scales are loaded for so many steps at once, since one step is over before the L2 cache answers."""
+    return (1024 if height < 64 else 512) // depth
+
+
+@gluon.jit
+def _widened(weights: Operand, step: gl.tensor, factors: gl.tensor, FORM: gl.constexpr) -> gl.tensor:
+    """The copy at the end keeps the compiler from putting the work off until its result is used."""
+    gl.static_assert(FORM.swapped and FORM.depth <= FP8_BLOCK)
+    bits = slot(weights[1], step).reshape([FORM.rows, FORM.depth]).load(gl.constexpr(factors.type.layout))
+    wide = widen(bits, factors)
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [wide], gl.bfloat16, is_pure=False, pack=2)
+
+
 @gluon.jit
 def _multiply(
-    inputs: Operand, weights: Operand, scales: gl.tensor, ring: gl.tuple, ends: gl.tuple, FORM: gl.constexpr
+    operands: gl.tuple,
+    scales: gl.tensor,
+    ring: gl.tuple,
+    ends: gl.tuple,
+    ALONE: gl.constexpr,
+    FORM: gl.constexpr,
 ) -> None:
+    """A warp group that is ALONE widens the next step while its own product runs."""
+    inputs, weights = operands
     filled, freed = ring
+    STEPS: gl.constexpr = _steps_of_scales(FORM.shape[0], FORM.depth)
     sums = gl.zeros(FORM.shape, gl.float32, sums_layout(FORM.shape[0], FORM.shape[1], FORM.warps))
-    factors, steps = load_scales(scales, weights, 0, sums, FORM), step_count(weights)
-    gl.assume(steps > 0)
-    for step in range(steps):
-        next_factors = load_scales(scales, weights, step + 1, sums, FORM)
-        await_turn(filled, step)
-        operands = step_operands(inputs, weights, step, FORM)
-        if FORM.shape[0] < 64:
-            sums = step_in_warps(operands, factors, sums, FORM)
-        else:
-            gl.static_assert(FORM.swapped and FORM.depth <= FP8_BLOCK)
-            rows = widen(operands[0].load(gl.DotOperandLayout(0, sums.type.layout, 2)), factors[0])
-            sums = hopper.warpgroup_mma(rows, operands[1], sums)
-        announce(freed, step)
-        factors = next_factors
+    factors, steps = load_scales(scales, weights, 0, sums, STEPS, FORM), step_count(weights)
+    if ALONE and FORM.shape[0] >= 64:
+        await_turn(filled, 0)
+        rows = _widened(weights, 0, factors[0], FORM)
+    for first in range(0, steps, STEPS):
+        known = factors + load_scales(scales, weights, first + STEPS, sums, STEPS, FORM)
+        for i in gl.static_range(STEPS):
+            if first + i < steps:
+                step = first + i
+                both = step_operands(inputs, weights, step, FORM)
+                if FORM.shape[0] < 64:
+                    await_turn(filled, step)
+                    sums = step_in_warps(both, known[i * FORM.depth // FP8_BLOCK :], sums, FORM)
+                elif ALONE:
+                    # ptxas guards a product's registers only if no loop goes round before its wait.
+                    coming = hopper.warpgroup_mma(rows, both[1], sums, is_async=True)
+                    await_turn(filled, step + 1, step + 1 < steps)
+                    rows = _widened(weights, step + 1, known[(i + 1) * FORM.depth // FP8_BLOCK], FORM)
+                    # This returns at once, and keeps ptxas from moving the next wait up.
+                    await_turn(filled, step)
+                    sums = hopper.warpgroup_mma_wait(0, [coming])
+                else:
+                    await_turn(filled, step)
+                    own = _widened(weights, step, known[i * FORM.depth // FP8_BLOCK], FORM)
+                    sums = hopper.warpgroup_mma(own, both[1], sums)
+                announce(freed, step)
+        factors = known[len(factors) :]
     finish_dense(as_outputs(sums, FORM), inputs, weights, ends, FORM)
 
 
@@ -110,7 +147,10 @@ def _streamed_fp8(
     if GROUPS == 1:
         gl.warp_specialize(
             [
-                (_multiply, (inputs, weights[0], scales, ring, (bias, None, out, width), FORM)),
+                (
+                    _multiply,
+                    ((inputs, weights[0]), scales, ring, (bias, None, out, width), GROUPS == 1, FORM),
+                ),
                 (_fetch, (inputs, weights, filled, freed)),
             ],
             [1],
@@ -119,8 +159,14 @@ def _streamed_fp8(
     elif GROUPS == 2:
         gl.warp_specialize(
             [
-                (_multiply, (inputs, weights[0], scales, ring, (bias, None, out, width), FORM)),
-                (_multiply, (inputs, weights[1], scales, ring, (bias, None, out, width), FORM)),
+                (
+                    _multiply,
+                    ((inputs, weights[0]), scales, ring, (bias, None, out, width), GROUPS == 1, FORM),
+                ),
+                (
+                    _multiply,
+                    ((inputs, weights[1]), scales, ring, (bias, None, out, width), GROUPS == 1, FORM),
+                ),
                 (_fetch, (inputs, weights, filled, freed)),
             ],
             [FORM.warps, 1],
@@ -129,9 +175,18 @@ def _streamed_fp8(
     else:
         gl.warp_specialize(
             [
-                (_multiply, (inputs, weights[0], scales, ring, (bias, None, out, width), FORM)),
-                (_multiply, (inputs, weights[1], scales, ring, (bias, None, out, width), FORM)),
-                (_multiply, (inputs, weights[2], scales, ring, (bias, None, out, width), FORM)),
+                (
+                    _multiply,
+                    ((inputs, weights[0]), scales, ring, (bias, None, out, width), GROUPS == 1, FORM),
+                ),
+                (
+                    _multiply,
+                    ((inputs, weights[1]), scales, ring, (bias, None, out, width), GROUPS == 1, FORM),
+                ),
+                (
+                    _multiply,
+                    ((inputs, weights[2]), scales, ring, (bias, None, out, width), GROUPS == 1, FORM),
+                ),
                 (_fetch, (inputs, weights, filled, freed)),
             ],
             [FORM.warps, FORM.warps, 1],
@@ -142,7 +197,9 @@ def _streamed_fp8(
 def stream_fp8(x: Tensor, weight: Matrix, tile: Tile, gated: bool, out: Tensor) -> None:
     form, weights, piece = prepare(weight, tile, gated, 1)
     width, warp_groups = out.shape[-1], tile.warps // 4
-    wanted = tile.tokens * tile.rows // (32 * tile.warps) + 72  # the sums, and room to widen
+    wanted = tile.tokens * tile.rows // (32 * tile.warps) + (
+        104 if tile.tokens > 32 else 80
+    )  # the sums, and more
     at_launch = min(wanted, _REGISTERS // (warp_groups + 1)) // 8 * 8
     registers = at_launch + (at_launch - _FETCHER_REGISTERS.value) // warp_groups // 8 * 8
     launch(

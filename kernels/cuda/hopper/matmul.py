@@ -85,9 +85,9 @@ def _multiply_in_warps(
     sums: gl.tensor,
     FORM: gl.constexpr,
 ) -> gl.tensor:
-    factors = load_scales(scales, weights, 0, sums, FORM)
+    factors = load_scales(scales, weights, 0, sums, 1, FORM)
     for step in range(step_count(weights)):
-        next_factors = load_scales(scales, weights, step + 1, sums, FORM)
+        next_factors = load_scales(scales, weights, step + 1, sums, 1, FORM)
         await_turn(filled, first_turn + step)
         sums = step_in_warps(step_operands(inputs, weights, first_turn + step, FORM), factors, sums, FORM)
         _refill(inputs, weights, filled, step + FORM.stages, first_turn)

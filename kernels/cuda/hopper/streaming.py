@@ -108,16 +108,21 @@ def prefetch_scales(scales: gl.tensor, weights: Operand, FORM: gl.constexpr) -> 
 
 @gluon.jit
 def load_scales(
-    scales: gl.tensor, weights: Operand, step: gl.tensor, sums: gl.tensor, FORM: gl.constexpr
+    scales: gl.tensor,
+    weights: Operand,
+    step: gl.tensor,
+    sums: gl.tensor,
+    STEPS: gl.constexpr,
+    FORM: gl.constexpr,
 ) -> gl.tuple:
-    """For each FP8 block of a step, each row's scale, laid out for a product that adds to `sums`."""
+    """For each FP8 block of STEPS steps, each row's scale, laid out for a product that adds to `sums`."""
     blocks = gl.cdiv(weights[0].shape[2], FP8_BLOCK)
     loaded: gl.tuple = ()
     if scales is not None:
         layout: gl.constexpr = gl.DotOperandLayout(0 if FORM.swapped else 1, sums.type.layout, 2)
         lanes = row_numbers(FORM.rows, layout) if FORM.swapped else column_numbers(FORM.rows, layout)
         starts = scales + _weight_rows(weights, lanes, FORM) * blocks
-        for at in gl.static_range(0, FORM.depth, FP8_BLOCK):
+        for at in gl.static_range(0, STEPS * FORM.depth, FP8_BLOCK):
             loaded += (gl.load(starts + gl.minimum((step * FORM.depth + at) // FP8_BLOCK, blocks - 1)),)
     return loaded
 
