@@ -1,7 +1,6 @@
 """How the kernels are compiled and cached."""
 
 import contextlib
-import functools
 import hashlib
 from collections.abc import Callable
 from pathlib import Path
@@ -9,6 +8,9 @@ from typing import Any, TypeVar, cast
 
 import numba
 from llvmlite import binding
+from numba.core.caching import FunctionCache
+from numba.core.ccallback import CFunc
+from numba.core.sigutils import normalize_signature
 from numba.extending import intrinsic, register_jitable
 
 from samebits.kernels import arithmetic
@@ -37,6 +39,27 @@ def _name_for_cache(function: Callable[..., Any], name: str) -> Callable[..., An
     return function
 
 
+class _Cache(FunctionCache):  # type: ignore[misc]
+    """A cache only saves time, so a damaged file or a full disk costs a compilation and no more."""
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        try:
+            return super().load_overload(signature, context)
+        except Exception:  # unpickling a damaged file can raise anything
+            with contextlib.suppress(OSError):
+                self.flush()  # saving reads the index too
+            return None
+
+    def save_overload(self, signature: Any, compiled: Any) -> None:
+        with contextlib.suppress(Exception):
+            super().save_overload(signature, compiled)
+
+
+def _enable_caching(compiled: Any, function: Callable[..., Any]) -> None:
+    with contextlib.suppress(RuntimeError):  # no folder is writable
+        compiled._cache = _Cache(function)
+
+
 def helper(function: FunctionT) -> FunctionT:
     """A function that compiled code calls."""
     return cast(FunctionT, register_jitable(**_OPTIONS)(function))
@@ -45,18 +68,17 @@ def helper(function: FunctionT) -> FunctionT:
 def kernel(function: FunctionT) -> FunctionT:
     """A function that Python calls, always with the same types: ints, which may be addresses, and floats."""
     dispatcher = numba.njit(nogil=True, **_OPTIONS)(_name_for_cache(function, function.__name__))
-    with contextlib.suppress(RuntimeError):  # no folder is writable
-        dispatcher.enable_caching()
+    _enable_caching(dispatcher, function)
     return cast(FunctionT, dispatcher)
 
 
 def compile_callback(function: Callable[..., None], name: str, signature: Any) -> Any:
     """Compile now, to a C function at the result's `address`."""
-    compile_with = functools.partial(numba.cfunc, signature, error_model="numpy")
-    try:
-        return compile_with(cache=True)(_name_for_cache(function, name))
-    except RuntimeError:  # no folder is writable
-        return compile_with(cache=False)(function)
+    _name_for_cache(function, name)
+    callback = CFunc(function, normalize_signature(signature), locals={}, options={"error_model": "numpy"})
+    _enable_caching(callback, function)
+    callback.compile()
+    return callback
 
 
 def instruction(signature: Any, emit: Callable[..., Any]) -> Any:
