@@ -3,8 +3,9 @@
 FROM python:3.12-slim
 
 # Triton compiles its launchers with gcc, and KubeRay's probes call wget.
+# Without the verbs libraries, NCCL passes over InfiniBand and RoCE, and uses TCP.
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends gcc libc6-dev wget \
+    && apt-get install --yes --no-install-recommends gcc libc6-dev wget libibverbs1 ibverbs-providers \
     && rm -rf /var/lib/apt/lists/*
 
 # The releases that the GPU tests ran on, in a layer that outlives edits of the source.
@@ -24,6 +25,8 @@ WORKDIR /home/samebits
 # One volume at .cache keeps the models and the compiled kernels.
 ENV TRITON_CACHE_DIR=/home/samebits/.cache/triton NUMBA_CACHE_DIR=/home/samebits/.cache/numba
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# GKE mounts the driver here, and leaves it to the image to look there.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 PATH=$PATH:/usr/local/nvidia/bin
 RUN mkdir -p .cache/huggingface
 
 EXPOSE 8000

@@ -16,6 +16,7 @@ spec:
         import_path: samebits.deploy.serve:build_app
         args:
           model: deepseek-ai/DeepSeek-R1
+          device: cuda # so that it waits for the GPUs, and never falls back to CPUs
           tensor_parallel_size: 8
           enable_expert_parallel: true
           max_model_len: 32768
@@ -33,9 +34,12 @@ spec:
         disable-usage-stats: "true"
       template:
         spec:
+          terminationGracePeriodSeconds: 150 # the head's proxy carries open requests too
           containers:
             - name: ray
               image: samebits:latest # replace with the image in your registry
+              env:
+                - {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "140"}
               resources:
                 limits: {cpu: "4", memory: 16Gi}
               ports:
@@ -44,14 +48,13 @@ spec:
                 - {name: serve, containerPort: 8000}
     workerGroupSpecs:
       - groupName: gpus
-        # Not autoscaled: samebits refuses to start on a cluster with too few GPUs.
         replicas: 1
         minReplicas: 1
         maxReplicas: 1
         rayStartParams: {}
         template:
           spec:
-            terminationGracePeriodSeconds: 150 # above drain_timeout
+            terminationGracePeriodSeconds: 150 # above Ray's limit below
             securityContext:
               fsGroup: 1000
               fsGroupChangePolicy: OnRootMismatch
@@ -61,6 +64,8 @@ spec:
               - name: ray
                 image: samebits:latest # the same
                 env:
+                  # Above drain_timeout. By default, Ray stops a deleted pod's processes after 30 s.
+                  - {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "140"}
                   - name: VLLM_API_KEY
                     valueFrom:
                       secretKeyRef: {name: samebits, key: api-key}

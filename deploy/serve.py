@@ -10,6 +10,7 @@ from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
 from typing import Any
 
+import ray
 from fastapi import FastAPI
 from pydantic import TypeAdapter, ValidationError
 from ray import serve
@@ -107,5 +108,11 @@ def _stay_on_loopback() -> None:
     """Serve opens a replica's gRPC port on every interface, even if Ray is on loopback. It has no flag."""
     name = "add_port_to_grpc_server"
     node = get_node_ip_address()  # type: ignore[no-untyped-call]
-    if node == "127.0.0.1" and (add_port := getattr(serve_replica, name, None)):
-        setattr(serve_replica, name, lambda server, at: add_port(server, at.replace("[::]", node)))
+    if node != "127.0.0.1":
+        return
+    if (add_port := getattr(serve_replica, name, None)) is None:
+        raise StartupError(
+            f"Ray {ray.__version__} would open a port of this loopback cluster on every interface, and "
+            "samebits cannot prevent that. Install the release of Ray that samebits requires."
+        )
+    setattr(serve_replica, name, lambda server, at: add_port(server, at.replace("[::]", node)))

@@ -7,15 +7,18 @@ import tomllib
 import pytest
 import yaml
 from packaging.requirements import Requirement
+from ray._private import ray_constants
 from ray.serve.schema import ServeDeploySchema
 
 from samebits import StartupError
+from samebits.deploy import serve
 from samebits.deploy.cli.commands import configure, parse
 from samebits.deploy.serve import read_arguments
 from tests.support.documented import documented
 from tests.support.server import REPOSITORY
 
 DOCKERFILE = (REPOSITORY / "deploy/Dockerfile").read_text()
+RAYS_DRAIN_LIMIT = "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S"
 
 
 def options_in(text):
@@ -63,8 +66,29 @@ def test_the_ray_service_has_what_its_application_needs():
     pod = group["template"]["spec"]
     gpus = group["minReplicas"] * int(pod["containers"][0]["resources"]["limits"]["nvidia.com/gpu"])
     assert engine.enable_expert_parallel and engine.tensor_parallel_size == gpus == 8
-    assert pod["terminationGracePeriodSeconds"] > fleet.drain_timeout
+    assert engine.device == "cuda"
+    for each in (pod, spec["rayClusterConfig"]["headGroupSpec"]["template"]["spec"]):
+        variables = {entry["name"]: entry.get("value") for entry in each["containers"][0]["env"]}
+        rays_limit = float(variables[RAYS_DRAIN_LIMIT])
+        assert each["terminationGracePeriodSeconds"] > rays_limit > fleet.drain_timeout
+    assert hasattr(ray_constants, RAYS_DRAIN_LIMIT)
     assert f"ray[serve]=={spec['rayClusterConfig']['rayVersion']}" in DOCKERFILE
+
+
+def test_a_ray_that_cannot_be_kept_on_loopback_is_refused(monkeypatch):
+    monkeypatch.setattr(serve, "get_node_ip_address", lambda: "127.0.0.1")
+    monkeypatch.delattr(serve.serve_replica, "add_port_to_grpc_server")
+    with pytest.raises(StartupError, match="on every interface"):
+        serve._stay_on_loopback()
+    project = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]
+    [ray] = [each for each in map(Requirement, project["dependencies"]) if each.name == "ray"]
+    assert any(each.operator == "<" for each in ray.specifier)
+
+
+def test_the_image_finds_gkes_driver_and_infiniband():
+    assert re.search(r"^ENV .*LD_LIBRARY_PATH=\S*/usr/local/nvidia/lib64", DOCKERFILE, re.M)
+    installed = re.search(r"apt-get install (.*)", DOCKERFILE)[1].split()
+    assert {"libibverbs1", "ibverbs-providers"} <= set(installed)
 
 
 def test_the_image_copies_the_package_and_runs_a_valid_command():
