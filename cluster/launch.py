@@ -3,7 +3,7 @@
 import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from samebits.cluster.fleet.control import Control
 from samebits.cluster.fleet.supervisor import Supervisor
@@ -11,10 +11,9 @@ from samebits.cluster.http.frontend import Frontend
 from samebits.cluster.options.combined import Options
 from samebits.cluster.requests.intake import Intake, load_intake
 from samebits.cluster.routing.router import Router
-from samebits.workers.checkpoints.locate import locate
-from samebits.workers.config import EngineConfig
+from samebits.workers.models.description import ModelDescription, describe_model
 from samebits.workers.models.layouts import check_layout
-from samebits.workers.models.spec_reader import read_spec
+from samebits.workers.progress import progress
 
 logger = logging.getLogger(__name__)
 
@@ -22,26 +21,27 @@ logger = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Prepared:
     options: Options
-    located: EngineConfig
+    description: ModelDescription
     intake: Intake
 
 
 def prepare(options: Options) -> Prepared:
     """Needs no Ray, so what can be refused is refused quickly, and a download shows its progress here."""
     config = options.engine
-    folder = locate(config.model, weights=False)
-    check_layout(config, read_spec(folder))
-    intake = load_intake(str(folder), options.front)
+    progress.begin("Reading the model's configuration and tokenizer")
+    description = describe_model(config)
+    check_layout(config, description.spec)
+    intake = load_intake(str(description.folder), options.front)
     if config.load_format != "dummy":
-        folder = locate(config.model, weights=True)
-    return Prepared(options, replace(config, model=str(folder)), intake)
+        description.locate_weights()
+    return Prepared(options, description, intake)
 
 
 @asynccontextmanager
 async def open_cluster(prepared: Prepared) -> AsyncIterator[Control]:
     """Starts the replicas on the Ray that this process is connected to, and stops them on leaving."""
-    config, fleet = prepared.located, prepared.options.fleet
-    with closing(Supervisor(config, prepared.options.engine.model, fleet)) as supervisor:
+    config, fleet = prepared.options.engine, prepared.options.fleet
+    with closing(Supervisor(config, prepared.description, fleet)) as supervisor:
         info = await supervisor.start()
         with closing(Router(supervisor.replicas, info, fleet, config.enable_prefix_caching)) as router:
             supervisor.keep(router)

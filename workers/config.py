@@ -1,11 +1,12 @@
 """The engine's options, shared by the command line and `LLM`."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from samebits.errors import StartupError
-from samebits.workers.options import check_options, number, option, whole
+from samebits.workers.options import Kind, check_options, number, option, whole
 
 _MAX_DRAFT = _MAX_NGRAM = 64
 _DEFAULT_NGRAM = 5
@@ -24,6 +25,18 @@ class EngineConfig:
     """None leaves a choice to the engine."""
 
     model: str
+    revision: str | None = option(
+        None,
+        "The Hub branch, tag or commit of the model. It is resolved once, and every worker loads that "
+        "commit.",
+        shown="the main branch",
+    )
+    download_dir: str | None = option(
+        None,
+        "Where a model from the Hub is downloaded and cached, on every node.",
+        kind=Kind("FOLDER", "the path of a folder", lambda path: isinstance(path, str | os.PathLike)),
+        shown="Hugging Face's cache",
+    )
     invariant: bool = option(
         True,
         "Give the same bits for the same request, whatever else runs. Off, the stock kernels run, and "

@@ -13,6 +13,7 @@ from samebits.workers.config import EngineConfig
 from samebits.workers.execution.runner import PendingStep
 from samebits.workers.grammars import Grammars
 from samebits.workers.messages import Checkpoint, EngineStats, Request, Update
+from samebits.workers.models.description import ModelDescription
 from samebits.workers.orders import (
     Abort,
     Add,
@@ -33,8 +34,6 @@ from samebits.workers.weight_updates import Source
 
 # How long a step with nothing else to do waits for a grammar, so that its caller does not spin.
 _IDLE_SECONDS = 0.001
-# A step's updates are a few thousand objects with no cycles. By default, Python looks for cycles every 700.
-_OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 
 class Engine:
@@ -45,11 +44,18 @@ class Engine:
     """
 
     def __init__(
-        self, config: EngineConfig, rank_info: RankInfo | None = None, updates: Sequence[Checkpoint] = ()
+        self,
+        config: EngineConfig,
+        rank_info: RankInfo | None = None,
+        updates: Sequence[Checkpoint] = (),
+        description: ModelDescription | None = None,
     ) -> None:
-        """It starts with the weights that it would have after those `updates`."""
-        self.runner, selection, self.info, self.lockstep, folder, self._weights = start(
-            config, rank_info, updates
+        """It starts with the weights that it would have after those `updates`.
+
+        Given a `description`, it reads no other file of the model.
+        """
+        self.runner, selection, self.info, self.lockstep, description, self._weights = start(
+            config, rank_info, updates, description
         )
         capacity = self.runner.attention.capacity
         caching: Caching = "prompts" if selection.decode_differs else "all"
@@ -61,11 +67,8 @@ class Engine:
             caching=caching if config.enable_prefix_caching else "none",
             speculation=config.speculation,
         )
-        self._grammars = Grammars(lambda: folder, self.info.vocab_size, self.info.eos_token_ids)
+        self._grammars = Grammars(description.tokenizer_json, self.info.vocab_size, self.info.eos_token_ids)
         self._pending: PendingStep | None = None
-        self._gc_thresholds = gc.get_threshold()
-        if self.info.device == "cuda":
-            gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
 
     @property
     def busy(self) -> bool:
@@ -218,7 +221,5 @@ class Engine:
         del self.runner, self._weights
         self.lockstep.close()
         if on_gpu:
-            gc.set_threshold(*self._gc_thresholds)
-            gc.unfreeze()
             gc.collect()
             torch.cuda.empty_cache()

@@ -8,11 +8,10 @@ just once and in order, even for tokens that another replica drew.
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
 from importlib import metadata
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -35,7 +34,7 @@ def llguidance_version() -> str | None:
         return None
 
 
-def load_vocabulary(folder: Path, vocab_size: int, eos_token_ids: Sequence[int]) -> LLTokenizer:
+def load_vocabulary(tokenizer_json: str | None, vocab_size: int, eos_token_ids: Sequence[int]) -> LLTokenizer:
     from llguidance import LLTokenizer
 
     if not eos_token_ids:
@@ -44,12 +43,12 @@ def load_vocabulary(folder: Path, vocab_size: int, eos_token_ids: Sequence[int])
             "grammar",
         )
     try:
-        text = (folder / "tokenizer.json").read_text("utf-8-sig")
-        return LLTokenizer(text, n_vocab=vocab_size, eos_token=list(eos_token_ids))
-    except (OSError, ValueError) as error:
-        cause = error.strerror if isinstance(error, OSError) else error
+        if tokenizer_json is None:
+            raise ValueError("it was missing or unreadable at the start")
+        return LLTokenizer(tokenizer_json, n_vocab=vocab_size, eos_token=list(eos_token_ids))
+    except ValueError as error:
         raise RequestError(
-            f"A grammar needs the model's tokenizer.json, which cannot be used ({cause}).", "grammar"
+            f"A grammar needs the model's tokenizer.json, which cannot be used ({error}).", "grammar"
         ) from None
 
 
@@ -81,9 +80,9 @@ class GrammarState:
 class Grammars:
     """A model's vocabulary, which is loaded for the first grammar, and the threads that use it."""
 
-    def __init__(self, locate: Callable[[], Path], vocab_size: int, eos_token_ids: tuple[int, ...]) -> None:
+    def __init__(self, tokenizer_json: str | None, vocab_size: int, eos_token_ids: tuple[int, ...]) -> None:
         self.end_tokens = eos_token_ids
-        self._locate = locate
+        self._tokenizer_json = tokenizer_json
         self._vocab_size = vocab_size
         self._vocabulary: LLTokenizer | None = None
         self._loading = threading.Lock()
@@ -128,7 +127,7 @@ class Grammars:
 
         with self._loading:
             if self._vocabulary is None:
-                self._vocabulary = load_vocabulary(self._locate(), self._vocab_size, self.end_tokens)
+                self._vocabulary = load_vocabulary(self._tokenizer_json, self._vocab_size, self.end_tokens)
         try:
             limits = LLParserLimits(verbose_errors=False)
             matcher = LLMatcher(self._vocabulary, grammar, log_level=0, limits=limits)

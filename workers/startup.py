@@ -1,10 +1,8 @@
 """From a configuration to a runner that is loaded, sized and warm."""
 
-import gc
 import logging
 from collections.abc import Sequence
 from functools import partial
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -12,7 +10,6 @@ import torch
 from samebits.errors import SamebitsError, StartupError
 from samebits.kernels.attention.base import Capacity
 from samebits.kernels.backends.selector import Selection, select
-from samebits.workers.checkpoints.locate import locate
 from samebits.workers.config import EngineConfig
 from samebits.workers.execution import memory, warmup
 from samebits.workers.execution.expert_steps import ExpertSteps
@@ -21,14 +18,15 @@ from samebits.workers.execution.runner import Runner
 from samebits.workers.fingerprint import fingerprinter
 from samebits.workers.grammars import llguidance_version
 from samebits.workers.messages import Checkpoint, EngineInfo
+from samebits.workers.models.description import ModelDescription, describe_model
 from samebits.workers.models.layouts import check_layout
 from samebits.workers.models.load import attention_shape, load_model
 from samebits.workers.models.rope import rotary_table
 from samebits.workers.models.spec import ModelSpec
-from samebits.workers.models.spec_reader import read_spec
 from samebits.workers.parallel.experts import ExpertExchange, ExpertSizes
 from samebits.workers.parallel.rank_info import RankInfo
 from samebits.workers.parallel.ranks import Ranks
+from samebits.workers.progress import progress
 from samebits.workers.weight_updates import WeightUpdates, matching_folder
 
 logger = logging.getLogger(__name__)
@@ -41,13 +39,16 @@ class Started(NamedTuple):
     selection: Selection
     info: EngineInfo
     lockstep: Lockstep
-    folder: Path  # of the revision that was loaded
+    description: ModelDescription
     weights: WeightUpdates
 
 
 @torch.inference_mode(False)  # or the cache could be written only in that mode
 def start(
-    config: EngineConfig, rank_info: RankInfo | None = None, updates: Sequence[Checkpoint] = ()
+    config: EngineConfig,
+    rank_info: RankInfo | None = None,
+    updates: Sequence[Checkpoint] = (),
+    description: ModelDescription | None = None,
 ) -> Started:
     """Every rank of a group calls this at the same time. What one of them refuses, all refuse."""
     if (default := torch.get_default_device()).type != "cpu":
@@ -57,7 +58,7 @@ def start(
         )
     ranks = Ranks(config, rank_info)
     try:
-        return _start(config, ranks, updates)
+        return _start(config, ranks, updates, description)
     except BaseException as error:
         ranks.close(in_collective=not isinstance(error, SamebitsError))
         # Raising anew in here would keep the traceback, and with it the tensors.
@@ -69,12 +70,15 @@ def start(
     )
 
 
-def _start(config: EngineConfig, ranks: Ranks, updates: Sequence[Checkpoint]) -> Started:
+def _start(
+    config: EngineConfig, ranks: Ranks, updates: Sequence[Checkpoint], description: ModelDescription | None
+) -> Started:
     device = ranks.device
     say = logger.info if ranks.logs_for_cluster else logger.debug
     # Whatever can be refused without the weights is refused before they are fetched.
     with ranks.together():
-        spec = read_spec(locate(config.model, weights=False))
+        description = description or describe_model(config)
+        spec = description.spec
         check_layout(config, spec)
         shape = attention_shape(spec, ranks.shard)
         selection = select(shape, device.type, config.invariant, config.attention_backend, config.block_size)
@@ -98,8 +102,10 @@ def _start(config: EngineConfig, ranks: Ranks, updates: Sequence[Checkpoint]) ->
             ranks.experts, ranks.tensor.group, ranks.shard, sizes, capacity.tokens, device
         )
     with ranks.together():
-        folder = locate(config.model, weights=not (dummy or successor))
-        source = matching_folder(spec, successor) if successor else folder
+        if successor:
+            source = matching_folder(spec, successor)
+        else:
+            source = description.folder if dummy else description.locate_weights()
         model = load_model(
             spec, source, kernels, dummy=dummy, shard=ranks.shard, tensor=ranks.tensor, exchange=exchange
         )
@@ -108,12 +114,15 @@ def _start(config: EngineConfig, ranks: Ranks, updates: Sequence[Checkpoint]) ->
     say(
         "Loaded %s on %s: %.2f GiB of weights%s.", config.model, device, model.weight_bytes / memory.GIB, each
     )
+    if kernels.invariant:
+        progress.begin("Running the self-test, and compiling its kernels if they are not cached")
     fingerprint = fingerprinter(kernels, spec, selection, ranks.everyone)
     name, weights = fingerprint(model.digest), WeightUpdates(model, ranks, fingerprint)
     for update in updates[1:] if successor else updates:
         weights.stage(update)
         name = weights.commit()
 
+    progress.begin("Sizing the cache")
     attention.allocate(1)
     runner = Runner(model, attention, config)
     expert_steps = None
@@ -129,6 +138,7 @@ def _start(config: EngineConfig, ranks: Ranks, updates: Sequence[Checkpoint]) ->
         blocks * attention.block_bytes / memory.GIB,
     )
 
+    progress.begin("Warming up, and compiling the kernels that are not cached")
     warmup.run_samplers(runner)
     if device.type == "cuda":
         if exchange and (experts := model.local_experts):
@@ -136,9 +146,6 @@ def _start(config: EngineConfig, ranks: Ranks, updates: Sequence[Checkpoint]) ->
                 partial(experts, kernels), exchange.most_received, spec.hidden_size, device
             )
         warmup.run_sizes(runner, capture=not config.enforce_eager)
-        # A full collection would walk all of torch's objects, and stall the GPU for dozens of steps.
-        gc.collect()
-        gc.freeze()
     say("Invariance is %s.", "off" if name is None else f"on, with fingerprint {name}")
     info = EngineInfo(
         fingerprint=name,
@@ -155,7 +162,7 @@ def _start(config: EngineConfig, ranks: Ranks, updates: Sequence[Checkpoint]) ->
         decode_differs=selection.decode_differs,
         llguidance=llguidance_version(),
     )
-    return Started(runner, selection, info, Lockstep(ranks, expert_steps), folder, weights)
+    return Started(runner, selection, info, Lockstep(ranks, expert_steps), description, weights)
 
 
 def _capacity(config: EngineConfig, spec: ModelSpec, device: torch.device, block_size: int) -> Capacity:

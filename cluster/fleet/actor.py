@@ -1,5 +1,6 @@
 """What runs inside a Ray actor: one rank's engine, and the loop that feeds it from the wire."""
 
+import gc
 import logging
 import os
 import socket
@@ -7,23 +8,26 @@ import threading
 import time
 import traceback
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, NoReturn
 
 import psutil
 import ray
 
+from samebits.cluster.fleet.environment import inherit
 from samebits.cluster.fleet.sockets import RankSockets, WireCredentials
 from samebits.cluster.routing import wire
 from samebits.errors import RequestError, SamebitsError
 from samebits.workers.config import EngineConfig
+from samebits.workers.garbage import rare_collections
 from samebits.workers.messages import Checkpoint, Update
 from samebits.workers.orders import Add, StageWeights, WeightOrder
 from samebits.workers.parallel.rank_info import RankInfo
+from samebits.workers.progress import progress
 
 if TYPE_CHECKING:
     from samebits.workers.engine import Engine
+    from samebits.workers.models.description import ModelDescription  # it imports the Hub's client
 
 # Seconds of processor time in a heartbeat that count as work. A thread that waits uses none.
 _COMPUTING = 0.005
@@ -43,7 +47,6 @@ class WorkerLocation:
 @dataclass(frozen=True)
 class Launch:
     config: EngineConfig
-    model_name: str  # for a node that lacks the folder that the front found it in
     rank_info: RankInfo
     environment: dict[str, str]
     predecessors: list[WorkerLocation]  # on this node
@@ -51,8 +54,11 @@ class Launch:
 
 
 class RankActor:
-    def join(self, credentials: WireCredentials, rank: int) -> WorkerLocation | str:
+    def join(
+        self, credentials: WireCredentials, rank: int, variables: dict[str, str]
+    ) -> WorkerLocation | str:
         """Text says why it cannot."""
+        inherit(variables)
         try:
             self._line = RankSockets(credentials, rank)
         except SamebitsError as error:
@@ -80,15 +86,16 @@ class RankActor:
             gpu=next(iter(context.get_accelerator_ids().get("GPU", [])), None),
         )
 
-    def run(self, launch: Launch) -> None:
+    def run(self, launch: Launch, description: "ModelDescription") -> None:
         """Returns only after a failure. That goes over the wire, so that it follows the last log line."""
         rank = self._line.rank
         try:
-            engine = _start(launch)
+            engine = _start(launch, description)
             self._line.send(wire.Ready(rank, engine.info))
-            if launch.rank_info.tp_rank == 0:
-                self._lead(engine)
-            engine.follow()
+            with rare_collections():
+                if launch.rank_info.tp_rank == 0:
+                    self._lead(engine)
+                engine.follow()
         except SamebitsError as error:
             self._line.send(wire.Failed(rank, str(error)))
         except Exception as error:
@@ -124,11 +131,13 @@ class RankActor:
                     line.send(wire.WeightsReport(line.rank, fingerprint))
 
     def _send_heartbeats(self, step_clock: int) -> NoReturn:
-        used = 0.0
+        used, advances = 0.0, 0
         while True:
             time.sleep(wire.HEARTBEAT_SECONDS)
             before, used = used, time.clock_gettime(step_clock)
-            self._line.send(wire.Heartbeat(self._line.rank, used - before > _COMPUTING))
+            reported, advances = advances, progress.advances
+            computing = used - before > _COMPUTING
+            self._line.send(wire.Heartbeat(self._line.rank, computing, advances > reported, progress.stage))
 
     def _exit_with_the_front(self) -> NoReturn:
         self._line.wait_until_broken()
@@ -140,19 +149,22 @@ def node_address() -> str:
     return str(ray.util.get_node_ip_address())  # type: ignore[no-untyped-call]
 
 
-def _start(launch: Launch) -> "Engine":
+def _start(launch: Launch, description: "ModelDescription") -> "Engine":
     for earlier in launch.predecessors:  # one that hangs may still hold the memory that this rank needs
         with suppress(psutil.Error):
             if (process := psutil.Process(earlier.pid)).create_time() == earlier.born:
                 process.kill()
                 process.wait(30)
     os.environ.update(launch.environment)
+    progress.begin("Importing torch")
     from samebits.workers.engine import Engine  # torch reads the environment, and the front never loads it
 
-    config = launch.config
-    if not Path(config.model).is_dir():
-        config = replace(config, model=launch.model_name)
-    return Engine(config, launch.rank_info, launch.updates)
+    engine = Engine(launch.config, launch.rank_info, launch.updates, description)
+    if engine.info.device == "cuda":
+        # A full collection would walk all of torch's objects, and stall the GPU for dozens of steps.
+        gc.collect()
+        gc.freeze()
+    return engine
 
 
 class _LogToFront(logging.Handler):

@@ -8,23 +8,26 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import Protocol
 
+import ray
+
 from samebits.cluster.fleet.actor import WorkerLocation
 from samebits.cluster.fleet.weight_update import update_weights
 from samebits.cluster.fleet.worker_group import FleetContext, WorkerGroup
 from samebits.cluster.options.fleet import FleetOptions
 from samebits.cluster.requests.handle import RequestHandle
 from samebits.cluster.routing.replica import Replica, State
+from samebits.cluster.runtime.connection import ray_failure
 from samebits.cluster.runtime.placement import Placement
 from samebits.errors import StartupError
 from samebits.workers.config import EngineConfig
 from samebits.workers.messages import Checkpoint, EngineInfo
+from samebits.workers.models.description import ModelDescription
 from samebits.workers.orders import ResetCache
+from samebits.workers.progress import progress
 
 logger = logging.getLogger(__name__)
 
-_FIRST_PLACEMENT_SECONDS = 60
 _ATTEMPTS = 3  # restarts that fail in a row, before a group is given up
-_LONGEST_PAUSE = 30
 _HEALTHY_SECONDS = 60  # a group that served this long restarts without a pause
 
 
@@ -37,10 +40,10 @@ class Dispatcher(Protocol):
 
 
 class Supervisor:
-    def __init__(self, config: EngineConfig, model_name: str, options: FleetOptions) -> None:
+    def __init__(self, config: EngineConfig, description: ModelDescription, options: FleetOptions) -> None:
         placement = Placement(config, options.share_gpu)
         self._context = FleetContext(
-            config=config, model_name=model_name, options=options, placement=placement
+            config=config, description=ray.put(description), options=options, placement=placement
         )
         together = config.enable_expert_parallel
         self.replicas = [Replica(rank, 0 if together else rank) for rank in range(config.data_parallel_size)]
@@ -50,8 +53,8 @@ class Supervisor:
 
     async def start(self) -> EngineInfo:
         """A failure here is final: what cannot load once is not tried again."""
-        for replica in self.replicas:
-            await self._context.placement.reserve(replica.rank, _FIRST_PLACEMENT_SECONDS)
+        await self._context.placement.reserve_all()
+        progress.begin("Starting the workers")
         numbers = sorted({replica.group for replica in self.replicas})
         starts = [asyncio.create_task(self._new_group(number).start([])) for number in numbers]
         try:
@@ -102,10 +105,14 @@ class Supervisor:
             group, since = self._groups[number], time.monotonic()
             close_replicas("restarting", await group.ended())
             close_replicas("restarting", cause := await group.cause())
+            if failure := ray_failure():  # nothing can be started again
+                close_replicas("failed", failure)
+                return
             logger.error("%s Restarting %s.", cause, self._name(number))
             troubles = troubles + 1 if time.monotonic() - since < _HEALTHY_SECONDS else 1
             if (failure := await self._restart(number, troubles, group.locations)) is not None:
-                failure = f"Gave up on {self._name(number)} after {_ATTEMPTS} failed restarts. {failure}"
+                gave_up = f"Gave up on {self._name(number)} after {_ATTEMPTS} failed restarts. {failure}"
+                failure = ray_failure() or gave_up
                 logger.error("%s", failure)
                 close_replicas("failed", failure)
                 return
@@ -119,7 +126,8 @@ class Supervisor:
             updates = self.updates
             try:
                 self._retire(number)
-                await asyncio.sleep(pause(troubles + attempt))
+                await asyncio.sleep(pause(troubles + attempt, self._context.options.max_restart_delay))
+                self._context.said.clear()  # so that this start logs its stages too
                 for replica in self._members(number):  # a lost node may take long to be replaced
                     await self._context.placement.reserve(replica.rank, math.inf)
                 group = self._new_group(number)
@@ -127,6 +135,8 @@ class Supervisor:
                 async with self._updating:
                     self._admit(group, await self._catch_up(group, infos))
             except Exception as error:
+                if failure := ray_failure():
+                    break
                 failure = str(error)
                 logger.warning("A restart of %s failed: %s", self._name(number), failure)
                 attempt += updates is self.updates  # otherwise a trainer may just have deleted its folder
@@ -178,6 +188,6 @@ class Supervisor:
         return f"replica {number}" if len(self._members(number)) == 1 else "the replicas"
 
 
-def pause(troubles: int) -> float:
+def pause(troubles: int, longest: float) -> float:
     """Seconds before a start that follows so many deaths and failed starts: 0, 1, 2, 4 and so on."""
-    return 0 if troubles <= 1 else min(_LONGEST_PAUSE, 2 ** min(troubles - 2, 10))
+    return 0 if troubles <= 1 else min(longest, 2 ** min(troubles - 2, 10))

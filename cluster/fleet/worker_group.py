@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import os
 from collections.abc import Callable, Coroutine, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -13,22 +12,23 @@ import ray
 from ray.exceptions import RayError
 
 from samebits.cluster.fleet.actor import Launch, RankActor, WorkerLocation, node_address
+from samebits.cluster.fleet.environment import for_workers
 from samebits.cluster.fleet.sockets import FrontSockets
 from samebits.cluster.fleet.watchdog import Watchdog
 from samebits.cluster.options.fleet import FleetOptions
 from samebits.cluster.routing import wire
 from samebits.cluster.routing.replica import Replica, Worker
+from samebits.cluster.runtime.connection import ray_failure
 from samebits.cluster.runtime.placement import Placement
 from samebits.errors import StartupError
 from samebits.workers.config import EngineConfig
 from samebits.workers.messages import Checkpoint, EngineInfo
+from samebits.workers.models.description import ModelDescription
 from samebits.workers.orders import Order, WeightOrder
 from samebits.workers.parallel.rank_info import RankInfo
+from samebits.workers.progress import progress
 
 logger = logging.getLogger(__name__)
-
-# The nodes of a standing Ray do not have the front's environment.
-_PASSED_ON = ("VLLM_ALLREDUCE_USE_SYMM_MEM", "HF_HUB_OFFLINE", "NCCL_DEBUG", "OMP_WAIT_POLICY")
 
 
 @dataclass(kw_only=True)
@@ -36,7 +36,7 @@ class FleetContext:
     """What all the groups of a cluster share."""
 
     config: EngineConfig
-    model_name: str
+    description: "ray.ObjectRef[ModelDescription]"  # one copy for all ranks, since a tokenizer is large
     options: FleetOptions
     placement: Placement
     updates: tuple[Checkpoint, ...] = ()  # what leads from the model's weights to the ones served
@@ -102,7 +102,7 @@ class WorkerGroup:
             self._sockets.send(leader, wire.Message([order], number))
 
     async def ask(self, order: WeightOrder) -> list[wire.WeightsReport] | None:
-        """Each replica's report, or None if the group has ended. Like loading, it has no time limit."""
+        """Each replica's report, or None if the group has ended. It may take as long as it makes progress."""
         self.broadcast(order)
         self._asking = True
         reports: list[wire.WeightsReport] = []
@@ -133,7 +133,7 @@ class WorkerGroup:
         for task in self._tasks:
             task.cancel()
         self._sockets.close()
-        for actor in self._actors if ray.is_initialized() else []:
+        for actor in [] if ray_failure() else self._actors:
             ray.kill(actor)
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
@@ -159,11 +159,13 @@ class WorkerGroup:
         placement = self._context.placement
         for replica in self.replicas:
             self._actors += placement.start_actors(replica.rank, RankActor)
-        joining = [actor.join.remote(self._sockets.credentials, n) for n, actor in enumerate(self._actors)]
+        credentials, variables = self._sockets.credentials, for_workers()
+        joining = [actor.join.remote(credentials, rank, variables) for rank, actor in enumerate(self._actors)]
         self.locations = await asyncio.gather(*map(self._outcome, range(self._size), joining))
         self._threads = [placement.threads(where.node_id, where.cores) for where in self.locations]
         for rank, actor in enumerate(self._actors):
-            self._spawn(self._outcome(rank, actor.run.remote(self._launch_of(rank, predecessors))))
+            running = actor.run.remote(self._launch_of(rank, predecessors), self._context.description)
+            self._spawn(self._outcome(rank, running))
 
     async def _outcome(self, rank: int, call: Any) -> Any:
         """A call that fails ends the group, and never returns."""
@@ -172,7 +174,9 @@ class WorkerGroup:
                 return result
             self._end(result)
         except RayError as error:
-            if rank < len(self.locations):
+            if failure := ray_failure():
+                self._end(failure)
+            elif rank < len(self.locations):
                 self._end(f"{self._name(rank)} died. It crashed, was killed or ran out of memory.")
             else:
                 self._end(f"Ray could not start a worker. Is samebits installed on every node? {error}")
@@ -180,8 +184,7 @@ class WorkerGroup:
 
     def _launch_of(self, rank: int, predecessors: list[WorkerLocation]) -> Launch:
         context, here, first = self._context, self.locations[rank], self.locations[0]
-        environment = {name: os.environ[name] for name in _PASSED_ON if name in os.environ}
-        environment["OMP_NUM_THREADS"] = str(self._threads[rank])
+        environment = {"OMP_NUM_THREADS": str(self._threads[rank])}
         index, tp_rank = divmod(rank, self._replica_size)
         rank_info = RankInfo(self.replicas[index].rank, tp_rank, first.host, first.port)
         if here.gpu is not None:
@@ -189,10 +192,12 @@ class WorkerGroup:
             neighbours = (other.gpu for other in self.locations if other.node_id == here.node_id)
             gpus = list(dict.fromkeys(filter(None, neighbours)))
             environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
-            rank_info = replace(rank_info, gpu=gpus.index(here.gpu), shares_gpu=context.options.share_gpu)
+            rank_info = replace(
+                rank_info, gpu=gpus.index(here.gpu), shares_gpu=context.options.share_gpu, gpu_reserved=True
+            )
         config = replace(context.config, device="cpu") if self._on_cpu else context.config
         local = [earlier for earlier in predecessors if earlier.node_id == here.node_id]
-        return Launch(config, context.model_name, rank_info, environment, local, self.updates)
+        return Launch(config, rank_info, environment, local, self.updates)
 
     def _send(self, leader: int, orders: Sequence[Order]) -> None:
         if len(self.replicas) == 1:
@@ -223,8 +228,8 @@ class WorkerGroup:
                 self._first_steps[rank] = report
             case wire.WeightsReport():
                 self._weights_reports.put_nowait(report)
-            case wire.Heartbeat(computing=True):
-                self._watchdog.computed()
+            case wire.Heartbeat():
+                self._hear_heartbeat(report)
             case wire.LogLine(rank, level, text):
                 self._log(rank, level, text)
             case wire.Ready(rank, info):
@@ -233,6 +238,15 @@ class WorkerGroup:
                 self._end(f"{self._name(rank)} stopped. {reason}" if self._serving else reason, traceback)
         if len(self._infos) == self._size and len(self._first_steps) == len(self.replicas):
             self._settled.set()
+
+    def _hear_heartbeat(self, heartbeat: wire.Heartbeat) -> None:
+        if heartbeat.computing:
+            self._watchdog.computed()
+        progressed = self._watchdog.progressed(advanced=heartbeat.advanced, computing=heartbeat.computing)
+        if progressed and not self._serving and not self._ended.is_set():
+            progress.stage = heartbeat.stage
+            for replica in self.replicas:
+                replica.progressed(heartbeat.stage)
 
     def _log(self, rank: int, level: int, text: str) -> None:
         if rank not in self._infos:
@@ -247,8 +261,12 @@ class WorkerGroup:
         while not self._ended.is_set():
             await asyncio.sleep(wire.HEARTBEAT_SECONDS)
             self._watchdog.tick()
-            if (rank := self._watchdog.silent_rank(loading=self._asking or not self._serving)) is not None:
+            if failure := ray_failure():
+                self._end(failure)
+            elif (rank := self._watchdog.silent_rank(loading=not self._settled.is_set())) is not None:
                 self._end(f"{self._name(rank)} has fallen silent. {remedy}")
+            elif self._watchdog.update_stuck(updating=self._asking):
+                self._end(f"A weight update of replica {self.replicas[0].rank} makes no progress. {remedy}")
             elif self._watchdog.stuck(owing=any(replica.load for replica in self.replicas)):
                 self._end(f"A step of replica {self.replicas[0].rank} makes no progress. {remedy}")
 

@@ -25,7 +25,13 @@ class FleetOptions:
         30, "A worker that is silent or stuck for this long is restarted.", kind=seconds(least=2)
     )
     replica_wait: float = option(
-        120, "How long a request waits while no replica is up, before it gets a 503.", kind=seconds()
+        120,
+        "How long a request waits while no replica is up and none makes progress in loading, before it gets "
+        "a 503.",
+        kind=seconds(),
+    )
+    max_restart_delay: float = option(
+        30, "The longest wait before a worker that keeps failing is started again.", kind=seconds()
     )
     drain_timeout: float = option(
         120, "How long the server waits for open requests after SIGTERM.", kind=seconds()

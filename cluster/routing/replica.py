@@ -36,6 +36,8 @@ class Replica:
         self.cache_blocks = 0
         self.worked_at = 0.0  # when it last started or stepped
         self.lost_at = 0.0  # when it last stopped being ready
+        self.progressed_at = 0.0  # when a start of it last came further
+        self.stage = ""  # of that start
         self.requests_served = self.restarts = 0
         # By request id: a handle, and which of its answers.
         self._owed: dict[int, tuple[RequestHandle, int]] = {}
@@ -58,9 +60,13 @@ class Replica:
         if self.state == "ready":
             self.lost_at = time.monotonic()
         self.state, self.failure, self.workers, self.stats = state, failure, [], None
+        self.stage = ""
         orphans = self.handles
         self._owed.clear()
         return orphans
+
+    def progressed(self, stage: str) -> None:
+        self.stage, self.progressed_at = stage, time.monotonic()
 
     def submit(self, handle: RequestHandle) -> None:
         unfinished = handle.unfinished()

@@ -79,7 +79,8 @@ class Router:
         if self._closing:
             raise UnavailableError(_SHUTTING_DOWN)
         if not self._ready():
-            raise UnavailableError(self._replicas[0].failure)
+            first = self._replicas[0]
+            raise UnavailableError(f"{first.failure} {first.stage}".rstrip())
 
     def describe(self) -> dict[str, Any]:
         return {
@@ -211,14 +212,14 @@ class Router:
         self._waiting[handle] = loop.call_later(self._options.replica_wait, self._expire, handle)
 
     def _expire(self, handle: RequestHandle) -> None:
-        """Only time without any replica counts, and not a wait for its turn or for the end of a pause."""
-        outage = time.monotonic() - max(replica.lost_at for replica in self._replicas)
+        """Only time counts in which no replica is up, and none comes further in loading."""
+        outage = time.monotonic() - max(max(each.lost_at, each.progressed_at) for each in self._replicas)
         if (left := 1 if self._ready() else self._options.replica_wait - outage) > 0:
             self._waiting[handle] = asyncio.get_running_loop().call_later(left, self._expire, handle)
             return
         self._stop_waiting(handle)
-        waited = f"No replica came back within {self._options.replica_wait:g} s. Try again later."
-        handle.fail(UnavailableError(f"{self._replicas[0].failure} {waited}"))
+        waited = f"No replica came back or made progress within {self._options.replica_wait:g} s."
+        handle.fail(UnavailableError(f"{self._replicas[0].failure} {waited} Try again later."))
 
     def _stop_waiting(self, handle: RequestHandle) -> None:
         if (deadline := self._waiting.pop(handle, None)) is not None:

@@ -44,6 +44,8 @@ class WeightsReport(_Report):
 
 class Heartbeat(_Report):
     computing: bool  # whether the step loop has used the processor since the last heartbeat
+    advanced: bool  # whether a start or a weight update has come further since then
+    stage: str  # of its start
 
 
 class LogLine(_Report):

@@ -9,8 +9,9 @@ from urllib.parse import urlsplit
 import ray
 from ray.exceptions import AuthenticationError
 
-from samebits.cluster.runtime.embedded_ray import embedded_ray
+from samebits.cluster.runtime.embedded_ray import dead_daemon, embedded_ray
 from samebits.errors import StartupError
+from samebits.workers.progress import progress
 
 _REMEDY = "Run this on a node of the cluster, with its head's HOST:PORT or `auto`"
 
@@ -21,14 +22,25 @@ def connected_ray(address: str | None) -> Iterator[None]:
     if ray.is_initialized():
         yield
     elif not address or address == "local":
+        progress.begin("Starting Ray")
         with embedded_ray():
             yield
     else:
+        progress.begin("Connecting to Ray")
         _connect(address)
         try:
             yield
         finally:
             ray.shutdown()
+
+
+def ray_failure() -> str | None:
+    """Why Ray must not be called. A call would hang, or start a new cluster with Ray's own defaults."""
+    if not ray.is_initialized():
+        return "Ray was shut down while samebits was using it."
+    if daemon := dead_daemon():
+        return f"The embedded Ray's {daemon} died. It was killed or ran out of memory. Start samebits again."
+    return None
 
 
 def _connect(address: str) -> None:

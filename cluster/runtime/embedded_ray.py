@@ -3,34 +3,79 @@
 import logging
 import os
 import secrets
+import signal
 import site
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import ray
-from ray._private import ray_constants
+from ray._private import ray_constants, worker
 
 from samebits.cluster.runtime.reaper import marking, reaper
+from samebits.errors import StartupError
+
+logger = logging.getLogger(__name__)
 
 # Tokens travel over ZeroMQ, so the store holds next to nothing. Ray's least is 75 MiB.
 OBJECT_STORE_BYTES = 80 << 20
 # A socket's path may have 107 bytes, and Ray's are up to 86 longer than the temporary root.
 _LONGEST_TEMP_ROOT = 20
+_ATTEMPTS = 2
+_VITAL = (ray_constants.PROCESS_TYPE_GCS_SERVER, ray_constants.PROCESS_TYPE_RAYLET)
+
+_daemons: dict[str, Any] = {}  # the running embedded Ray's `Popen`s, by name
 
 
 @contextmanager
 def embedded_ray() -> Iterator[None]:
     """Ray's processes are set to die with the thread that enters this."""
-    with scratch_home() as scratch, _environment(confinement()):
-        real_home = {"HOME": str(Path.home())}  # where workers find the model and compile caches
-        with _environment(daemon_environment(scratch)):
-            _start(scratch, real_home)
-        try:
-            yield
-        finally:
-            ray.shutdown()
+    with _environment(confinement()), _started():
+        yield
+
+
+def is_embedded() -> bool:
+    return bool(_daemons)
+
+
+def dead_daemon() -> str | None:
+    """The name of a process that the embedded Ray has lost, and cannot do without."""
+    return next((name for name in _VITAL if name in _daemons and _daemons[name].poll() is not None), None)
+
+
+@contextmanager
+def _started() -> Iterator[None]:
+    """A busy machine can miss Ray's fixed time limits, so a start that fails is tried again, afresh."""
+    real_home = {"HOME": str(Path.home())}  # where workers find the model and compile caches
+    for attempt in range(1, _ATTEMPTS + 1):
+        with scratch_home() as scratch:
+            try:
+                with _environment(daemon_environment(scratch)), _sigterm_blocked():
+                    _start(scratch, real_home)
+            except Exception as error:  # Ray raises a bare one at a timeout
+                cause = str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".")
+                ray.shutdown()
+            else:
+                try:
+                    yield
+                finally:
+                    _stop()
+                return
+        if attempt < _ATTEMPTS:
+            logger.warning("Ray did not start (%s). Trying again.", cause)
+    raise StartupError(f"Ray did not start in {_ATTEMPTS} tries ({cause}). Is the machine overloaded?")
+
+
+@contextmanager
+def _sigterm_blocked() -> Iterator[None]:
+    """Ray's processes inherit this. systemd signals them all at once, and a drain needs them."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 @contextmanager
@@ -77,6 +122,17 @@ def _start(scratch: str, worker_environment: dict[str, str]) -> None:
             "worker_niceness": 0,  # by default the step loop would yield to every other process
         },
     )
+    node: Any = worker._global_node
+    _daemons.update(node.live_processes() + node.dead_processes())
+
+
+def _stop() -> None:
+    for process in _daemons.values():
+        process.terminate = process.kill  # Ray would wait a second for each to take a blocked SIGTERM
+    try:
+        ray.shutdown()
+    finally:
+        _daemons.clear()
 
 
 @contextmanager

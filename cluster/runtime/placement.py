@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import os
 import time
 from typing import Any
@@ -11,30 +12,54 @@ from ray._private.state import available_resources_per_node
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from samebits.cluster.runtime.connection import ray_failure
+from samebits.cluster.runtime.embedded_ray import is_embedded
 from samebits.cluster.runtime.resources import Nodes, resources_for
 from samebits.errors import StartupError
 from samebits.workers.config import EngineConfig
+from samebits.workers.progress import progress
 
 logger = logging.getLogger(__name__)
 
 # Ray's figures lag and change, so the strategy of a request that stays pending is chosen again.
 _RECONSIDER_SECONDS = 5
+_BUSY_SECONDS = 60  # how long a first start waits for devices that others hold
 
 
 class Placement:
     def __init__(self, config: EngineConfig, share_gpu: bool) -> None:
-        self.resources = resources_for(config, share_gpu, list(_total().values()), _free())
-        self._size = config.tensor_parallel_size
+        can_grow = not is_embedded()
+        self.resources = resources_for(config, share_gpu, list(_total().values()), _free(), can_grow=can_grow)
+        if can_grow and config.device is None and self.resources.resource == "CPU":
+            logger.info("Ray has no GPU, so the model runs on CPUs. To wait for GPUs, give --device cuda.")
+        self._size, self._replicas = config.tensor_parallel_size, range(config.data_parallel_size)
         self._held: dict[int, PlacementGroup] = {}  # by DP rank
         self._nodes: dict[int, list[str]] = {}  # kept while a replica restarts, since it will be back
+
+    async def reserve_all(self) -> None:
+        """For the first start. Nodes that have yet to join are waited for without a limit."""
+        if sum(self.resources.room(list(_total().values()))) >= self._size * len(self._replicas):
+            for replica in self._replicas:
+                await self.reserve(replica, _BUSY_SECONDS)
+            return
+        progress.begin("Ray has too few GPUs. Waiting for its autoscaler, or for you, to add nodes")
+        # All at once, so that an autoscaler sees the whole demand.
+        requests = [asyncio.create_task(self.reserve(replica, math.inf)) for replica in self._replicas]
+        try:
+            await asyncio.gather(*requests)
+        finally:
+            for request in requests:
+                request.cancel()
 
     async def reserve(self, replica: int, patience: float) -> None:
         """On one node if any has the room."""
         bundles: list[dict[str, float]] = [{self.resources.resource: self.resources.amount}] * self._size
         began, strategy, announced = time.monotonic(), None, False
         while True:
-            if not ray.is_initialized():  # Ray would start a new cluster, with its own defaults
-                raise StartupError("Ray was shut down while samebits was using it.")
+            if failure := ray_failure():
+                raise StartupError(failure)
+            if ray.get_runtime_context().get_node_id() not in _total():
+                raise StartupError("Ray has lost the node that the front runs on. Start both again.")
             fits = max(self.resources.room(_free()), default=0) >= self._size
             if strategy != (strategy := "STRICT_PACK" if fits else "PACK"):
                 self.release(replica)
@@ -50,11 +75,11 @@ class Placement:
                     "`ray status`), or add nodes."
                 )
             if not announced:
-                logger.info("%s, and waits for Ray to find them.", need)
+                progress.begin(f"{need}, and waits for Ray to find them")
                 announced = True
 
     def release(self, replica: int) -> None:
-        if (held := self._held.pop(replica, None)) is not None and ray.is_initialized():
+        if (held := self._held.pop(replica, None)) is not None and not ray_failure():
             ray.util.remove_placement_group(held)
 
     def start_actors(self, replica: int, actor_class: type) -> list[Any]:
@@ -82,7 +107,7 @@ class Placement:
 async def _granted(request: PlacementGroup) -> list[str] | None:
     """Each bundle's node."""
     deadline = time.monotonic() + _RECONSIDER_SECONDS
-    while time.monotonic() < deadline and ray.is_initialized():
+    while time.monotonic() < deadline and not ray_failure():
         if (entry := ray.util.placement_group_table(request))["state"] == "CREATED":
             return list(entry["bundles_to_node_id"].values())
         await asyncio.sleep(0.05)

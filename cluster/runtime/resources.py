@@ -22,23 +22,30 @@ class RankResources:
         return [math.floor(node.get(self.resource, 0) / self.amount + 1e-6) for node in nodes]
 
 
-def resources_for(config: EngineConfig, share_gpu: bool, total: Nodes, free: Nodes) -> RankResources:
-    """Raises if the cluster is too small even when idle. GPUs that are only busy are worth waiting for."""
+def resources_for(
+    config: EngineConfig, share_gpu: bool, total: Nodes, free: Nodes, *, can_grow: bool = False
+) -> RankResources:
+    """Raises if the cluster is too small even when idle. GPUs that are only busy are worth waiting for.
+
+    So are those that a cluster which `can_grow` has yet to get, if the user has asked for GPUs.
+    """
     ranks = config.tensor_parallel_size * config.data_parallel_size
     gpus = int(sum(node.get("GPU", 0) for node in total))
     if config.device == "cpu" or (config.device is None and not gpus):
         return _cpu_resources(ranks, total, free)
-    if not gpus:
+    waits = can_grow and config.device == "cuda"
+    if not gpus and not waits:
         raise StartupError(
             "--device cuda cannot be used: Ray sees no GPU. Use --device cpu, or leave it out."
         )
     if share_gpu:
         return RankResources("GPU", math.floor(10_000 / ranks) / 10_000)
-    if gpus < ranks:
+    if gpus < ranks and not waits:
+        add = "add nodes (with --device cuda, samebits waits for them)" if can_grow else "add nodes"
         raise StartupError(
             f"--tensor-parallel-size {config.tensor_parallel_size} times --data-parallel-size "
             f"{config.data_parallel_size} needs {ranks} GPUs, and Ray has {gpus}. Keep that product at "
-            f"{gpus} or less, add nodes, use --device cpu, or for a test add --share-gpu."
+            f"{gpus} or less, {add}, use --device cpu, or for a test add --share-gpu."
         )
     return RankResources("GPU", 1)
 

@@ -13,19 +13,22 @@ from samebits.errors import SamebitsError
 from samebits.workers.checkpoints.locate import checkpoint_at
 from samebits.workers.checkpoints.named import NamedTensors, on_host
 from samebits.workers.engine import Engine
+from samebits.workers.garbage import rare_collections
+from samebits.workers.models.description import describe_model
 
 
 class InProcess:
     def __init__(self, options: Options) -> None:
-        self.intake = load_intake(options.engine.model, options.front)
-        self._engine = Engine(options.engine)
+        description = describe_model(options.engine)
+        self.intake = load_intake(str(description.folder), options.front)
+        self._engine = Engine(options.engine, description=description)
         self.info = self._engine.info
         self._intact = True  # false once a write of weights has broken off
 
     def run(self, answers: list[Answer], one_finished: Callable[[], object]) -> None:
         engine = self._usable_engine()
         running: dict[int, Answer] = {}
-        with _deferred_interrupt() as interrupts:
+        with _deferred_interrupt() as interrupts, rare_collections():
             try:
                 for answer in answers:
                     answer.fingerprint = engine.info.fingerprint

@@ -18,8 +18,7 @@ from samebits.deploy.replay import verification
 from samebits.deploy.replay.reading import read_entries
 from samebits.deploy.replay.verdicts import MATCH, Verdict
 from samebits.errors import SamebitsError
-from samebits.workers.checkpoints.locate import locate
-from samebits.workers.models.spec_reader import read_spec
+from samebits.workers.models.description import describe_model
 
 logger = logging.getLogger(__name__)
 
@@ -86,14 +85,13 @@ def _recompute(options: Options, receipts: list[Receipt]) -> Iterator[Verdict]:
 
 def _fitted(options: Options, receipts: list[Receipt]) -> Options:
     """In the receipts' mode, with a context that holds the longest, and a tokenizer if the model has one."""
-    folder = locate(options.engine.model, weights=False)
-    longest = min(
-        max(_SHORTEST_CONTEXT, *map(verification.length, receipts)), read_spec(folder).max_positions
-    )
-    no_text = options.front.skip_tokenizer_init or not (folder / "tokenizer.json").exists()
+    model = describe_model(options.engine)
+    longest = min(max(_SHORTEST_CONTEXT, *map(verification.length, receipts)), model.spec.max_positions)
+    no_text = options.front.skip_tokenizer_init or model.tokenizer_json is None
     return options._replace(
         engine=replace(
             options.engine,
+            revision=model.commit,
             logprobs_mode=receipts[0].logprobs_mode,
             max_model_len=options.engine.max_model_len or longest,
         ),

@@ -36,6 +36,7 @@ from samebits.workers.models.weights import EMBEDDING, HEAD, Weight, describe_we
 from samebits.workers.parallel.experts import ExpertExchange
 from samebits.workers.parallel.shard import UNCUT, Shard
 from samebits.workers.parallel.tensor import ALONE, TensorParallel
+from samebits.workers.progress import progress
 
 # DeepSeek's code and transformers use this for MLA's inner norms, whatever rms_norm_eps says.
 _LATENT_EPSILON = 1e-6
@@ -66,7 +67,10 @@ def load_model(
         source = DummyWeights(kernels.device, fp8=spec.uses_fp8)
     else:
         source = open_checked(spec, folder, shard, kernels.device)
-    reader = WeightReader(describe_weights(spec, shard), source, kernels)
+    weights = describe_weights(spec, shard)
+    # A bias is read with its matrix.
+    progress.begin("Loading the weights", total=sum(not name.endswith(".bias") for name in weights))
+    reader = WeightReader(weights, source, kernels)
     decoder = build_decoder(spec, reader, kernels, shard, tensor, exchange)
     return Model(**vars(decoder), digest=reader.digest, weight_bytes=reader.nbytes, held=tuple(reader.held))
 

@@ -12,6 +12,7 @@ from samebits.kernels.interface import KernelSet, Matrix
 from samebits.workers.checkpoints.digest import Digest
 from samebits.workers.checkpoints.rows import FP8, Rows, WeightSource
 from samebits.workers.models.weights import Weight
+from samebits.workers.progress import progress
 
 Form = Literal["vector", "matrix", "bf16", "transposed"]
 
@@ -100,6 +101,7 @@ class WeightReader:
     def _hold(self, name: str, form: Form, *tensors: Tensor | None) -> None:
         self.held.append(LoadedWeight(name, form, tuple(x for x in tensors if x is not None), self._digest))
         self._digest = Digest(self._kernels.device)
+        progress.advance()
 
     def _read(self, parts: Sequence[Rows], dtype: torch.dtype) -> Tensor:
         values = self._source.read(parts, dtype)

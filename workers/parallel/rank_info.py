@@ -12,3 +12,4 @@ class RankInfo:
     port: int
     shares_gpu: bool = False  # with the other ranks, which is for tests: it is correct, and slow
     gpu: int = 0  # among those that its process sees. The thread that builds the engine must also step it.
+    gpu_reserved: bool = False  # whether the cluster has set a GPU aside for it

@@ -23,6 +23,7 @@ from samebits.workers.parallel.network import rendezvous
 from samebits.workers.parallel.rank_info import RankInfo
 from samebits.workers.parallel.symmetric import open_symmetric_sum
 from samebits.workers.parallel.tensor import TensorParallel
+from samebits.workers.progress import progress
 
 logger = logging.getLogger(__name__)
 
@@ -48,6 +49,7 @@ class Ranks:
         # The whole group and this rank's replica, on the host.
         self.everyone = Communicator(invariant=config.invariant)
         if rank_info is not None and size > 1:
+            progress.begin("Connecting the ranks")
             rank = rank_in_group(config, rank_info)
             store = rendezvous(rank_info, rank, size)
             distributed.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=_FOR_EVER)
@@ -122,7 +124,10 @@ class Ranks:
         if size == 1:
             return Communicator(invariant=self._invariant)
         runs = [list(range(first, first + size)) for first in range(0, self.everyone.size, size)]
-        handles = [distributed.new_group(run, timeout, backend) for run in runs]  # every rank makes every one
+        # Without `device_id`, torch 2.15 and later choose NCCL's GPU by LOCAL_RANK or by the rank.
+        device = self.device if backend == "nccl" else None
+        # Every rank makes every one.
+        handles = [distributed.new_group(run, timeout, backend, device_id=device) for run in runs]
         return self._adopt(handles[self.everyone.index // size])
 
     def _tensor_parallel(self, group: Communicator) -> TensorParallel:
@@ -144,6 +149,25 @@ def _choose_device(name: str | None, rank_info: RankInfo | None) -> torch.device
             torch.cuda.set_device(rank_info.gpu)
         return torch.device("cuda", torch.cuda.current_device())
     if name == "cuda":
-        cause = "torch sees no GPU" if torch.version.cuda else "this build of torch has no CUDA"
-        raise StartupError(f"--device cuda cannot be used: {cause}. Use --device cpu, or leave the flag out.")
+        raise StartupError(f"--device cuda cannot be used: {_why_no_gpu()}, or use --device cpu.")
+    if name is None and rank_info is not None and rank_info.gpu_reserved:
+        complaint = f"Ray has reserved a GPU, but {_why_no_gpu()}, or use --device cpu."
+        if torch.version.cuda:
+            raise StartupError(complaint)
+        logger.warning("%s The model runs on CPUs.", complaint)  # whoever installed that build chose them
     return torch.device("cpu")
+
+
+def _why_no_gpu() -> str:
+    """The cause and its cure."""
+    if not torch.version.cuda:
+        return "this build of torch has no CUDA. Install one that has"
+    cause = ""
+    try:
+        torch.cuda.init()  # type: ignore[no-untyped-call]
+    except RuntimeError as error:  # unlike `is_available`, it tells an old driver from a missing one
+        cause = f" ({str(error).splitlines()[0].partition('. ')[0]})"
+    return (
+        f"torch sees no GPU{cause}. Install an NVIDIA driver for CUDA {torch.version.cuda} and put it on the "
+        "library path, install a build of torch for the driver that you have"
+    )

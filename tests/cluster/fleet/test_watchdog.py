@@ -33,8 +33,29 @@ def test_a_rank_that_loads_may_be_silent_for_longer():
     assert (watchdog.silent_rank(loading=False), watchdog.silent_rank(loading=True)) == (1, None)
 
 
+@pytest.mark.parametrize(
+    ("heartbeat", "seconds"),
+    [
+        ({"advanced": False, "computing": False}, 300),
+        ({"advanced": False, "computing": True}, 1800 + 300),
+        ({"advanced": True, "computing": False}, None),
+    ],
+)
+def test_an_update_may_take_as_long_as_it_makes_progress(heartbeat, seconds):
+    watchdog, stuck_at = Watchdog(1, TIMEOUT, on_cpu=False), None
+    for count in range(1, 10_000):
+        watchdog.tick()
+        watchdog.progressed(**heartbeat)
+        if watchdog.update_stuck(updating=True):
+            stuck_at = int(count * HEARTBEAT_SECONDS)
+            break
+    assert stuck_at == seconds
+    assert not watchdog.update_stuck(updating=False)
+
+
 def test_restarts_back_off():
     pytest.importorskip("ray")
     from samebits.cluster.fleet.supervisor import pause
 
-    assert [pause(troubles) for troubles in (1, 2, 3, 4, 6, 7, 5000)] == [0, 1, 2, 4, 16, 30, 30]
+    assert [pause(troubles, 30) for troubles in (1, 2, 3, 4, 6, 7, 5000)] == [0, 1, 2, 4, 16, 30, 30]
+    assert [pause(troubles, 0.1) for troubles in (1, 2, 5000)] == [0, 0.1, 0.1]

@@ -124,7 +124,8 @@ def test_the_last_message_can_be_continued_and_a_prompt_truncated(folder):
 @pytest.fixture(scope="module", params=["markers as tokens", "markers spelled out"])
 def accepts(request, folder):
     source = folder if request.param == "markers as tokens" else locate(SMOLLM2, weights=False)
-    tokenizer, vocabulary = Intake(source).tokenizer, load_vocabulary(source, INFO.vocab_size, [EOS])
+    tokenizer = Intake(source).tokenizer
+    vocabulary = load_vocabulary((source / "tokenizer.json").read_text("utf-8"), INFO.vocab_size, [EOS])
 
     def accepts(turn, content, text):
         matcher = LLMatcher(vocabulary, turn.grammar(content, tokenizer.added_ids), log_level=0)

@@ -9,9 +9,9 @@ from tests.support.checkpoints import tiny_checkpoint
 GPU_NODE, CPU_NODE = {"CPU": 16, "GPU": 2}, {"CPU": 2}
 
 
-def resources(nodes, tp=1, dp=1, *, free=None, share=False, device=None):
+def resources(nodes, tp=1, dp=1, *, free=None, share=False, device=None, can_grow=False):
     config = EngineConfig(model="m", tensor_parallel_size=tp, data_parallel_size=dp, device=device)
-    return resources_for(config, share, nodes, nodes if free is None else free)
+    return resources_for(config, share, nodes, nodes if free is None else free, can_grow=can_grow)
 
 
 def test_a_rank_takes_a_gpu_if_ray_has_any():
@@ -35,6 +35,14 @@ def test_too_few_devices_is_an_error_that_says_what_would_work():
         resources([CPU_NODE], device="cuda")
     with pytest.raises(StartupError, match="too few for 64 ranks"):
         resources([CPU_NODE], dp=64)
+
+
+def test_a_cluster_that_can_grow_is_asked_for_gpus_only_with_device_cuda():
+    for nodes in ([CPU_NODE], [GPU_NODE]):
+        assert resources(nodes, tp=8, device="cuda", can_grow=True) == RankResources("GPU", 1)
+    assert resources([CPU_NODE], can_grow=True).resource == "CPU"
+    with pytest.raises(StartupError, match="with --device cuda, samebits waits for them"):
+        resources([GPU_NODE], tp=8, can_grow=True)
 
 
 def test_an_impossible_tp_size_is_refused_before_ray_starts():

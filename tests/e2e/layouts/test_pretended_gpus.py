@@ -1,4 +1,4 @@
-"""Placement on GPUs, where Ray only pretends to have some. The engine finds none, and uses the CPU."""
+"""Placement on GPUs, where Ray only pretends to have some. A torch without CUDA warns, and uses the CPU."""
 
 import pytest
 import torch
@@ -6,11 +6,14 @@ import torch
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.engine import DENSE
 from tests.support.layouts import Layout, check_bits, serve
-from tests.support.ray_cluster import start_standing_ray
-from tests.support.server import PATIENCE
+from tests.support.ray_cluster import ray_node, start_standing_ray
+from tests.support.server import PATIENCE, wait_for
 
 pytest.importorskip("ray")
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(torch.cuda.is_available(), reason="the GPU is real")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(bool(torch.version.cuda), reason="torch would look for a driver"),
+]
 
 
 @pytest.fixture(scope="module")
@@ -26,9 +29,19 @@ def test_ranks_get_a_gpu_each_or_share_one(environment, layout, flags, gpus):
     with serve(tiny_checkpoint(DENSE), *layout.flags, *flags, environment=environment) as server:
         check_bits(server, tiny_checkpoint(DENSE), layout)
         assert len({int(worker["gpu"]) for worker in server.workers()}) == gpus
+        assert "has no CUDA" in server.log
 
 
 def test_too_few_gpus(environment):
     with serve(tiny_checkpoint(DENSE), "-tp", "4", environment=environment) as server:
         assert server.process.wait(PATIENCE) == 1
         assert "needs 4 GPUs, and Ray has 2" in server.log
+
+
+def test_device_cuda_waits_for_a_node_with_gpus_and_starts_its_ranks_there(environment):
+    with serve(tiny_checkpoint(DENSE), "--device", "cuda", "-dp", "3", environment=environment) as server:
+        wait_for(lambda: "waits for Ray to find them" in server.log, "the request for a third GPU")
+        assert "Starting the workers" not in server.log
+        with ray_node(environment, f"--address={environment['RAY_ADDRESS']}", "--num-gpus=1"):
+            assert server.process.wait(PATIENCE) == 1
+        assert "--device cuda cannot be used: this build of torch has no CUDA" in server.log  # a rank's words

@@ -54,13 +54,14 @@ def test_a_client_that_leaves_frees_the_engine_and_ctrl_c_leaves_no_process():
         assert "Traceback" not in server.log
 
 
-def test_sigterm_finishes_open_streams_refuses_new_requests_and_leaves_no_process():
+def test_sigterm_to_every_process_finishes_open_streams_refuses_new_requests_and_leaves_no_process():
     with tiny_server() as server, ThreadPoolExecutor(1) as pool:
         expected, stream, worker = read(server.ready(), LONG), Stream(), server.worker()
         reading = pool.submit(read, server, LONG, stream)
         wait_for(lambda: stream.tokens, "the stream")
         worker.suspend()  # so that the stream is still open when the rest is checked
-        server.process.terminate()
+        for process in server.processes():  # as systemd does
+            process.terminate()
         wait_for(lambda: server.http.get("/health").status_code == 503, "the drain")
         refused = read(server, LONG)
         assert (refused.status, refused.error) == (503, "The server is shutting down.")
@@ -68,6 +69,22 @@ def test_sigterm_finishes_open_streams_refuses_new_requests_and_leaves_no_proces
         worker.resume()
         assert reading.result().choices == expected.choices
         assert server.process.wait(PATIENCE) == 0
+        assert server.processes() == []
+        assert "Restarting" not in server.log
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("daemon", ["raylet", "gcs_server"])
+def test_the_death_of_the_embedded_ray_ends_the_server_with_its_cause(daemon):
+    with tiny_server() as server:
+        with server.ready().http.stream("POST", "/v1/completions", json=ENDLESS | {"stream": True}) as stream:
+            lines = stream.iter_lines()
+            next(lines)
+            server.named(daemon)[0].kill()
+            assert f"{daemon} died" in last_error(lines)
+        assert server.process.wait(PATIENCE) == 1
+        assert server.log.splitlines()[-1].startswith(f"samebits: error: The embedded Ray's {daemon} died")
+        assert "Traceback" not in server.log
         assert server.processes() == []
 
 

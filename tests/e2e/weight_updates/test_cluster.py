@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -18,8 +19,9 @@ import torch
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.engine import DENSE, EXPERTS, LATENT
 from tests.support.layouts import PARAMS, PROMPTS, Layout, ask, one_rank, serve
+from tests.support.live_streams import LONG, read, with_tokenizer
 from tests.support.receipt_files import replay
-from tests.support.server import PATIENCE, REPOSITORY, wait_for
+from tests.support.server import PATIENCE, REPOSITORY, Server, wait_for
 from tests.support.versions import checkpoint, fresh_state, later_tensors
 
 pytest.importorskip("ray")
@@ -202,6 +204,38 @@ def test_a_worker_that_finds_other_weights_is_not_admitted_until_the_next_update
     update(server, second)
     wait_until_ready(server, 1)
     assert_serves(server, second)
+
+
+@pytest.mark.slow
+def test_a_worker_that_stops_during_an_update_is_noticed_within_the_hang_timeout(standing_ray, tmp_path):
+    later = checkpoint(DENSE, tmp_path, later_tensors(DENSE))
+    with start(DENSE, Layout(dp=2), standing_ray, "--hang-timeout", "4") as server:
+        os.kill(server.ready().workers()[1]["pid"], signal.SIGSTOP)
+        # The patience for a loading worker is 300 s.
+        response = server.http.post("/update_weights", json={"weight_dir": str(later)}, timeout=120)
+        assert (response.status_code, "lost during the check" in response.text) == (503, True)
+        assert_serves(server, tiny_checkpoint(DENSE), ranks=[0])
+        assert "has fallen silent" in server.log
+
+
+@pytest.mark.slow
+def test_a_restart_needs_no_file_but_the_latest_weights_and_logs_no_token(standing_ray, tmp_path):
+    first, later = with_tokenizer(DENSE, tmp_path / "first"), checkpoint(DENSE, tmp_path / "later", {})
+    body = LONG | {"max_tokens": 20, "structured_outputs": {"regex": "[a-z]{30}"}}
+    variables = {"HF_TOKEN": "hf_not_a_real_token", "NCCL_ALGO": "Ring"}
+    flags = ["--enable-weight-updates", "--max-model-len", "256", "--replica-wait", "600"]
+    with Server(first, *flags, environment=standing_ray.environment | variables) as server:
+        expected = read(server.ready(), body).choices
+        drawn = expected[0].token_ids
+        (first / "generation_config.json").write_text(json.dumps({"eos_token_id": drawn[1]}))
+        kill(server, 0)
+        assert read(server, body).choices == expected
+        update(server, later)
+        shutil.rmtree(first)
+        kill(server, 0)
+        assert read(server, body).choices == expected
+        assert server.log.count("Loading the weights.") == 3
+        assert variables["HF_TOKEN"] not in server.log
 
 
 SCRIPT = """

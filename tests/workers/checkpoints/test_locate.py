@@ -2,9 +2,12 @@
 
 import hashlib
 import json
+import re
+import shutil
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote
 
 import huggingface_hub
 import pytest
@@ -12,10 +15,19 @@ from huggingface_hub import constants
 
 from samebits.errors import StartupError
 from samebits.workers.checkpoints.locate import locate
+from samebits.workers.config import EngineConfig
+from samebits.workers.models import description
+from samebits.workers.progress import progress
 
-COMMIT = "c" * 40
+COMMIT, TAGGED = "c" * 40, "d" * 40
+REVISIONS = {"main": COMMIT, "v1": TAGGED, COMMIT: COMMIT, TAGGED: TAGGED}
 SMALL = {
     "config.json": b"{}",
+    "adapter_config.json": b"a",
+    "added_tokens.json": b"b",
+    "additional_chat_templates/tool_use.jinja": b"c",
+    "merges.txt": b"d",
+    "vocab.json": b"e",
     "tokenizer.json": b"{ }",
     "model.safetensors.index.json": b'{"weight_map": {"a": "model-1.safetensors"}}',
 }
@@ -37,8 +49,11 @@ class Hub(BaseHTTPRequestHandler):
     def _answer(self, path):
         if "/owner/open/" not in path and "/owner/gated/" not in path:
             return 404, {"X-Error-Code": "RepoNotFound"}, b""
+        revision, _, name = re.split("/(?:revision|tree|resolve)/", path)[1].partition("/")
+        if (commit := REVISIONS.get(revision)) is None:
+            return 404, {"X-Error-Code": "RevisionNotFound"}, b""
         if "/revision/" in path:
-            model = {"id": "owner/open", "sha": COMMIT, "siblings": [{"rfilename": name} for name in FILES]}
+            model = {"id": "owner/open", "sha": commit, "siblings": [{"rfilename": name} for name in FILES]}
             return 200, {}, json.dumps(model).encode()
         if "/tree/" in path:
             tree = [
@@ -48,8 +63,8 @@ class Hub(BaseHTTPRequestHandler):
             return 200, {}, json.dumps(tree).encode()
         if "/gated/" in path:
             return 403, {"X-Error-Code": "GatedRepo"}, b""
-        data = FILES[path.rpartition("/")[2]]
-        return 200, {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(data).hexdigest()}, data
+        data = FILES[unquote(name)]
+        return 200, {"X-Repo-Commit": commit, "ETag": hashlib.sha1(data).hexdigest()}, data
 
 
 @pytest.fixture(autouse=True)
@@ -69,7 +84,7 @@ def hub(monkeypatch, tmp_path):
 
 
 def names(folder):
-    return {path.name for path in folder.iterdir()}
+    return {str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()}
 
 
 def test_only_the_files_that_are_needed_are_fetched():
@@ -90,6 +105,41 @@ def test_only_a_download_of_weights_shows_progress(monkeypatch):
     assert shown == [False, True]
     locate("owner/open", weights=True)
     assert shown == [False, True, False]
+
+
+def test_a_download_counts_as_progress_without_a_bar():
+    locate("owner/open", weights=False)
+    before = progress.advances
+    locate("owner/open", weights=True)
+    assert progress.stage == "Downloading the weights." and progress.advances > before + 2
+
+
+def test_a_revision_and_a_download_dir_are_followed_also_offline(tmp_path, monkeypatch):
+    where = {"revision": "v1", "download_dir": str(tmp_path / "models")}
+    folder = locate("owner/open", weights=True, **where)
+    assert (folder.name, folder.is_relative_to(tmp_path / "models")) == (TAGGED, True)
+    assert locate("owner/open", weights=False).name == COMMIT
+    with pytest.raises(StartupError, match="no branch, tag or commit 'v2'"):
+        locate("owner/open", weights=False, revision="v2")
+    with pytest.raises(StartupError, match="is a folder, and --revision"):
+        locate(str(folder), weights=False, revision="v1")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    (folder / "tokenizer.json").unlink()
+    assert locate("owner/open", weights=True, **where) == folder
+
+
+@pytest.mark.parametrize("has_config", [True, False])
+def test_a_node_without_the_weights_downloads_the_fronts_commit(tmp_path, monkeypatch, has_config):
+    monkeypatch.setattr(description, "read_spec", lambda folder: None)
+    monkeypatch.chdir(tmp_path)
+    described = description.describe_model(EngineConfig(model="owner/open", download_dir="models"))
+    monkeypatch.setitem(REVISIONS, "main", TAGGED)  # the branch moves on
+    monkeypatch.chdir(tmp_path.parent)
+    if not has_config:
+        shutil.rmtree(tmp_path / "models")
+    folder = described.locate_weights()
+    assert (folder, folder.name) == (described.folder, COMMIT)
+    assert "model-1.safetensors" in names(folder)
 
 
 def test_offline_a_cached_copy_is_used(monkeypatch):

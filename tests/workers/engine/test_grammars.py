@@ -10,10 +10,13 @@ import pytest
 from llguidance import LLMatcher
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from samebits.workers.config import EngineConfig
+from samebits.workers.engine import Engine
 from samebits.workers.grammars import Grammars
-from samebits.workers.messages import Request, Sampling
+from samebits.workers.messages import Checkpoint, Request, Sampling
+from samebits.workers.models.description import describe_model
 from tests.support.checkpoints import tiny_checkpoint
-from tests.support.engine import DENSE, Answer, run, run_singly, tiny_engine
+from tests.support.engine import DENSE, SMALL, Answer, run, run_singly, tiny_engine
 from tests.support.rank_pool import RankPool
 
 END = 2
@@ -137,6 +140,22 @@ def test_tensor_parallel_ranks_take_up_a_grammar_at_the_same_step(engine, folder
     rank_pool.dismiss()
     assert answers == run_singly(engine, requests)
     assert front.stats[0] == front.stats[1]
+
+
+def test_a_described_model_depends_on_no_file_but_its_latest_weights(engine, folder, tmp_path):
+    first = shutil.copytree(folder, tmp_path / "first")
+    config = EngineConfig(model=str(first), device="cpu", max_model_len=256, **SMALL)
+    description, [expected] = describe_model(config), run(engine, [guided(0)])
+    started = Engine(config)
+
+    (first / "generation_config.json").write_text(json.dumps({"eos_token_id": expected.token_ids[3]}))
+    reread = Engine(config)
+    assert reread.info.fingerprint == engine.info.fingerprint and run(reread, [guided(0)]) != [expected]
+    assert run(Engine(config, description=description), [guided(0)]) == [expected]
+
+    shutil.rmtree(first)
+    restarted = Engine(config, None, [Checkpoint(str(tiny_checkpoint(DENSE)))], description)
+    assert run(started, [guided(0)]) == run(restarted, [guided(0)]) == [expected]
 
 
 def test_a_model_without_a_tokenizer_says_so():

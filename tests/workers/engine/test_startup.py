@@ -1,4 +1,5 @@
 import logging
+import math
 from contextlib import closing
 
 import pytest
@@ -6,7 +7,7 @@ import torch
 
 from samebits.errors import StartupError
 from samebits.kernels import selftest
-from samebits.workers import startup
+from samebits.workers import progress, startup
 from samebits.workers.execution import memory
 from samebits.workers.messages import Request, Sampling
 from tests.support.checkpoints import tiny_checkpoint
@@ -38,6 +39,21 @@ def test_an_engine_made_in_inference_mode_serves_outside_it():
     with torch.inference_mode():
         engine = tiny_engine(DENSE)
     assert run(engine, [request]) == expected
+
+
+def test_each_stage_of_a_slow_start_is_logged(monkeypatch, caplog):
+    def stages():
+        caplog.clear()
+        with caplog.at_level(logging.INFO, progress.logger.name):
+            tiny_engine(DENSE)
+        return [record.getMessage() for record in caplog.records if record.name == progress.logger.name]
+
+    monkeypatch.setattr(progress, "_SECONDS_BETWEEN_LINES", math.inf)
+    quick = stages()
+    assert [line.split()[0] for line in quick] == ["Loading", "Running", "Sizing", "Warming"]
+    monkeypatch.setattr(progress, "_SECONDS_BETWEEN_LINES", 0)
+    tenths = [f"Loading the weights: {percent}%." for percent in range(10, 100, 10)]
+    assert stages() == [quick[0], *tenths, *quick[1:]]
 
 
 def test_another_default_device_is_refused():

@@ -15,6 +15,7 @@ from samebits.workers.config import EngineConfig
 from samebits.workers.engine import Engine
 from samebits.workers.execution import memory
 from samebits.workers.models.load import load_model
+from samebits.workers.parallel import ranks
 from samebits.workers.parallel.communicator import Communicator
 from samebits.workers.parallel.rank_info import RankInfo
 from tests.support.engine import DENSE, EXPERTS, tiny_engine
@@ -91,6 +92,47 @@ def test_what_is_wrong_on_one_rank_stops_all(rank_pool, tmp_path, change, config
 def test_a_device_that_one_rank_lacks_stops_all(rank_pool):
     errors = rank_pool.start(DENSE, tp=2, by_rank={1: {"device": "cuda"}})
     assert all("--device cuda cannot be used" in str(error) for error in errors)
+
+
+@contextmanager
+def on_gpus_in_reverse_order():
+    """Stops at the first NCCL group, and names the device that it would be bound to."""
+    new_group = torch.distributed.new_group
+
+    def watched(members, timeout, backend, device_id=None):
+        if backend == "nccl":
+            torch.distributed.destroy_process_group()
+            raise StartupError(str(device_id))
+        return new_group(members, timeout, backend, device_id=device_id)
+
+    with (
+        patch.dict(os.environ, LOCAL_RANK="0"),
+        patch.object(ranks, "_choose_device", lambda _, info: torch.device("cuda", 1 - info.tp_rank)),
+        patch.object(torch.distributed, "new_group", watched),
+    ):
+        yield lambda engine: None
+
+
+def test_nccl_is_told_each_ranks_gpu(rank_pool):
+    assert list(map(str, rank_pool.start(DENSE, tp=2, around=on_gpus_in_reverse_order))) == [
+        "cuda:1",
+        "cuda:0",
+    ]
+
+
+def test_a_reserved_gpu_that_torch_cannot_use_is_an_error_that_names_the_driver(monkeypatch):
+    def initialize():
+        raise RuntimeError(
+            "The NVIDIA driver on your system is too old (found version 12040). Please update."
+        )
+
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.cuda, "init", initialize)
+    config = EngineConfig(model="unread")
+    with pytest.raises(StartupError, match=r"too old \(found version 12040\).* driver for CUDA 13\.0"):
+        Engine(config, RankInfo(0, 0, "127.0.0.1", 0, gpu_reserved=True))
+    assert ranks.Ranks(config, RankInfo(0, 0, "127.0.0.1", 0)).device.type == "cpu"
 
 
 @contextmanager
