@@ -53,6 +53,7 @@ class Stream:
     error: str | None = None
     status: int = 0
     rank: int | None = None
+    fingerprint: str | None = None
     pause: float = 0  # the longest wait between two chunks
     _last: float | None = None
 
@@ -65,6 +66,7 @@ class Stream:
         self.pause, self._last = max(self.pause, now - (self._last or now)), now
         if "error" in message:
             self.error = message["error"]["message"]
+        self.fingerprint = message.get("system_fingerprint", self.fingerprint)
         for piece in message.get("choices", []):
             choice = self.choices.setdefault(piece["index"], Choice())
             assert choice.finish_reason is None, "a chunk came after the last one"

@@ -1,10 +1,13 @@
 """Mixed requests, disconnects, bad input and random kills: `python -m tests.support.soak --minutes 20`.
 
+`--faults 300` runs until so many kills and stops instead. Meanwhile a trainer pauses and updates it.
+
 The seed fixes each client's requests and the series of faults. When they meet is up to the machine.
 """
 
 import argparse
 import json
+import math
 import random
 import signal
 import statistics
@@ -21,6 +24,7 @@ import psutil
 from tests.support.engine import EXPERTS
 from tests.support.live_streams import LONG, all_ready, read, with_tokenizer
 from tests.support.server import Server, wait_for
+from tests.support.versions import checkpoint, later_tensors
 
 CLIENTS = 6
 # A cache so small that requests are preempted.
@@ -35,6 +39,9 @@ FLAGS = [
     "512",
 ]
 FLAGS += ["--hang-timeout", "4", "--replica-wait", "600", "--disable-log-stats"]
+FLAGS += ["--max-restart-delay", "0.1", "--enable-weight-updates"]
+# Groups of one rank, of two, and one group of both replicas.
+LAYOUTS = {"dp": [], "tp": ["-tp", "2"], "ep": ["--enable-expert-parallel"]}
 EXTRAS = [
     {},
     {"temperature": 0},
@@ -42,6 +49,7 @@ EXTRAS = [
     {"presence_penalty": 0.7, "frequency_penalty": 0.2, "repetition_penalty": 1.3},
     {"stop": ["ab", "e", "7"], "min_tokens": 5},
     {"structured_outputs": {"regex": "([a-z]{3} [0-9]{2};)+"}, "ignore_eos": False},
+    {"structured_outputs": {"grammar": 'root ::= e\ne ::= e e | e " " e | [a-z]'}, "min_tokens": 6, "n": 2},
     {"invariant": False},  # it may go to any replica, and here all are invariant
 ]
 BAD = [
@@ -74,32 +82,61 @@ def _client(server, rng, cases, over):
         else:
             stream = read(server, body | {"stream": kind == "streamed"})
             counts["lost"] += stream.error is not None
-            counts["different"] += stream.error is None and stream.choices != expected
+            counts["different"] += stream.error is None and stream.choices != expected.get(stream.fingerprint)
             counts["tokens"] += stream.tokens
             pauses.append(stream.pause)
     return counts, pauses
 
 
-def _harm(server, rng, seconds):
-    """Returns the faults, and the front's memory and open files after each recovery."""
+def _update(server, folder):
+    return server.http.post("/update_weights", json={"weight_dir": str(folder)})
+
+
+def _trainer(server, rng, versions, over):
+    counts = Counter()
+    while not over.wait(rng.uniform(1, 6)):
+        if paused := rng.random() < 0.5:
+            counts["pauses"] += 1
+            server.http.post("/pause").raise_for_status()
+        status = _update(server, rng.choice(versions)).status_code
+        counts[{200: "updates", 503: "updates that met a fault"}.get(status, "lost")] += 1
+        if paused:
+            server.http.post("/resume").raise_for_status()
+    return counts, []
+
+
+def _harm(server, rng, seconds, most, together):
+    """Returns the faults, the restarts that they call for, and the front's memory and files after each."""
     faults, front, samples = Counter(), psutil.Process(server.process.pid), []
-    end = time.monotonic() + seconds
-    while time.monotonic() < end:
-        time.sleep(rng.uniform(2, 8))
+    end, due = time.monotonic() + seconds, 0
+    while time.monotonic() < end and faults.total() < most:
+        time.sleep(rng.uniform(1, 4))
         before = server.replicas()
         samples.append((front.memory_info().rss / 2**20, front.num_fds()))
-        victims, harm = (
-            rng.sample(before, rng.choices([1, 2], [5, 1])[0]),
-            rng.choice(["KILL", "KILL", "STOP"]),
-        )
+        victims = rng.sample(before, 1 if together else rng.choices([1, 2], [5, 1])[0])
+        harm = rng.choice(["SIGKILL", "SIGKILL", "SIGSTOP"])
         for victim in victims:
-            psutil.Process(victim["workers"][0]["pid"]).send_signal(signal.Signals[f"SIG{harm}"])
-            faults[f"SIG{harm}"] += 1
-        due = sum(replica["restarts"] for replica in before) + len(victims)
+            psutil.Process(rng.choice(victim["workers"])["pid"]).send_signal(signal.Signals[harm])
+            faults[harm] += 1
+        due += len(before if together else victims)
         wait_for(lambda due=due: sum(each["restarts"] for each in server.replicas()) >= due, "the restart")
         all_ready(server)
     samples.append((front.memory_info().rss / 2**20, front.num_fds()))
-    return faults, samples
+    return faults, due, samples
+
+
+def _expected(server, bodies, versions):
+    """Each body, with its undisturbed answer under each version's fingerprint."""
+    cases = [(body, {}) for body in bodies]
+    for version in versions:
+        _update(server, version).raise_for_status()
+        for body, answers in cases:
+            stream = read(server, body)
+            assert stream.error is None and stream.choices, stream
+            answers[stream.fingerprint] = stream.choices
+    assert all(len(answers) == len(versions) for _, answers in cases)
+    assert any(first != second for first, second in (answers.values() for _, answers in cases))
+    return cases
 
 
 def _settled(server):
@@ -115,22 +152,30 @@ def _resident_mib(server):
     return round(max(psutil.Process(worker["pid"]).memory_info().rss for worker in server.workers()) / 2**20)
 
 
-def soak(seconds, seed, environment=None):
+def soak(seconds, seed, environment=None, *, most_faults=math.inf, layout="dp"):
     """Returns the figures, and what is wrong with them."""
     rng, over = random.Random(seed), threading.Event()
     with (
         tempfile.TemporaryDirectory() as folder,
-        Server(with_tokenizer(EXPERTS, Path(folder)), *FLAGS, environment=environment) as server,
+        Server(
+            first := with_tokenizer(EXPERTS, Path(folder, "first")),
+            *FLAGS,
+            *LAYOUTS[layout],
+            environment=environment,
+        ) as server,
     ):
-        bodies = [_body(rng, extra) for extra in EXTRAS * (2 if seconds < 60 else 8)]
-        cases = [(body, read(server.ready(), body).choices) for body in bodies]
-        assert all(expected for _, expected in cases)
+        versions = [first, checkpoint(EXPERTS, Path(folder, "later"), later_tensors(EXPERTS))]
+        brief = seconds < 60 or most_faults < 10
+        cases = _expected(
+            server.ready(), [_body(rng, each) for each in EXTRAS * (1 if brief else 8)], versions
+        )
         workers_before = _resident_mib(server)
-        with ThreadPoolExecutor(CLIENTS) as pool:
+        with ThreadPoolExecutor(CLIENTS + 1) as pool:
             seeded = [random.Random(rng.random()) for _ in range(CLIENTS)]
             clients = [pool.submit(_client, server, each, cases, over) for each in seeded]
+            clients.append(pool.submit(_trainer, server, random.Random(rng.random()), versions, over))
             try:
-                faults, samples = _harm(server, rng, seconds)
+                faults, due, samples = _harm(server, rng, seconds, most_faults, together=layout == "ep")
             finally:
                 over.set()
         replicas = wait_for(lambda: _settled(server), "the replicas to be idle")
@@ -143,7 +188,7 @@ def soak(seconds, seed, environment=None):
         figures |= {
             "failovers": server.http.get("/cluster").json()["failovers"],
             "blocks held": sum(each["cache_blocks"] - each["stats"]["free_blocks"] for each in replicas),
-            "unasked restarts": sum(each["restarts"] for each in replicas) - faults.total(),
+            "unasked restarts": sum(each["restarts"] for each in replicas) - due,
             "tracebacks": server.log.count("Traceback"),
             "median pause, s": round(statistics.median(filter(None, pauses)), 3),
             "longest pause, s": round(max(pauses), 1),
@@ -164,8 +209,11 @@ def soak(seconds, seed, environment=None):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--minutes", type=float, default=20)
+    parser.add_argument("--faults", type=int, help="end after so many kills and stops, and not by the clock")
+    parser.add_argument("--layout", choices=LAYOUTS, default="dp")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
-    figures, wrong = soak(arguments.minutes * 60, arguments.seed)
+    seconds, most = (math.inf, arguments.faults) if arguments.faults else (arguments.minutes * 60, math.inf)
+    figures, wrong = soak(seconds, arguments.seed, most_faults=most, layout=arguments.layout)
     print(json.dumps(figures, indent=2))
     sys.exit(f"Failed: {', '.join(wrong)}." if wrong else None)
