@@ -4,7 +4,7 @@ import gc
 from collections.abc import Sequence
 from concurrent import futures
 from dataclasses import replace
-from typing import assert_never
+from typing import Any, assert_never
 
 import torch
 
@@ -19,6 +19,8 @@ from samebits.workers.orders import (
     Add,
     CommitWeights,
     GrammarReady,
+    GrammarSlow,
+    MaskReady,
     Order,
     ResetCache,
     StageWeights,
@@ -39,7 +41,7 @@ _IDLE_SECONDS = 0.001
 class Engine:
     """Call `step` while it is `busy`, from one thread at a time.
 
-    The same orders give the same steps. Only a leader looks at whether a grammar has compiled yet, and it
+    The same orders give the same steps. Only a leader looks at whether a grammar is ready or slow, and it
     passes that on as an order.
     """
 
@@ -153,6 +155,12 @@ class Engine:
             case GrammarReady(request_id):
                 self.scheduler.release(request_id)
                 self.lockstep.note(order)
+            case GrammarSlow(request_id):
+                self.scheduler.set_slow(request_id)
+                self.lockstep.note(order)
+            case MaskReady(request_id, still_slow):
+                self.scheduler.mask_ready(request_id, still_slow=still_slow)
+                self.lockstep.note(order)
             case ResetCache():
                 self.reset_prefix_cache()
             case StageWeights(checkpoint):
@@ -178,8 +186,10 @@ class Engine:
 
     def step(self) -> list[Update]:
         """Launch the next step, then return the updates of the one before, so that a GPU never waits."""
-        if self.scheduler.held:
-            self._release_compiled()
+        if self._grammars.timing:
+            self._set_aside_slow_grammars()
+        if self.scheduler.held or self.scheduler.slow:
+            self._release_ready_grammars()
         return self._step()
 
     def _step(self) -> list[Update]:
@@ -190,23 +200,42 @@ class Engine:
             pending = self.runner.launch(batch) if batch.sequences else None
             updates += self._land()
             self._pending = pending
+            for slow in self.scheduler.slow.values():
+                assert slow.grammar_state is not None
+                self._grammars.mask_ahead(slow.grammar_state, len(slow.tokens), slow.tokens[-1])
             return updates
 
     def _land(self) -> list[Update]:
         pending, self._pending = self._pending, None
         return [] if pending is None else self.scheduler.record(pending.batch, pending.wait())
 
-    def _release_compiled(self) -> None:
+    def _set_aside_slow_grammars(self) -> None:
+        for each in self.scheduler.running.values():
+            # An expected answer is checked many tokens a step, and so cannot wait for each mask.
+            slow = each.grammar_state and each.grammar_state.slow and not each.expected
+            if slow and each.id not in self.scheduler.slow:
+                self.execute(GrammarSlow(each.id))
+
+    def _release_ready_grammars(self) -> None:
         compiling = {
             held.id: held.grammar_state.compiled
             for held in self.scheduler.held.values()
             if held.grammar_state
         }
-        if not (self.scheduler.running or self.scheduler.waiting or self._pending):
-            futures.wait(compiling.values(), _IDLE_SECONDS, futures.FIRST_COMPLETED)
+        masking = {
+            slow.id: (slow.grammar_state, slow.grammar_state.ahead)
+            for slow in self.scheduler.slow.values()
+            if slow.grammar_state and slow.grammar_state.ahead and slow.masked < len(slow.tokens)
+        }
+        if self._pending is None:
+            work: list[futures.Future[Any]] = [*compiling.values(), *(mask for _, mask in masking.values())]
+            futures.wait(work, _IDLE_SECONDS, futures.FIRST_COMPLETED)
         for request_id, compiled in compiling.items():
             if compiled.done():
                 self.execute(GrammarReady(request_id))
+        for request_id, (grammar_state, mask) in masking.items():
+            if mask.done():
+                self.execute(MaskReady(request_id, grammar_state.slow))
 
     def close(self) -> None:
         """Give back the device's memory. The engine cannot be used afterwards."""

@@ -3,16 +3,19 @@
 llguidance's limits count work and not time, so a grammar fails at the same token on every rank and in every
 run. But what counts as work depends on the masks computed before. So each position's mask is computed
 just once and in order, even for tokens that another replica drew.
+
+Time decides only where a mask is computed: within the step, or ahead of it if the grammar is slow.
 """
 
 from __future__ import annotations
 
 import threading
+import time
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
 from importlib import metadata
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,6 +28,9 @@ if TYPE_CHECKING:
 
 _COMPILING_THREADS = 4
 _MASKING_THREADS = 8
+_THREADS_FOR_SLOW_MASKS = 4
+_SLOW_SECONDS = 0.01  # for one mask. A usual one takes well under a millisecond.
+_MASKS_REMEMBERED = 16  # how many quick masks it takes to make up for a slow one
 
 
 def llguidance_version() -> str | None:
@@ -52,6 +58,11 @@ def load_vocabulary(tokenizer_json: str | None, vocab_size: int, eos_token_ids: 
         ) from None
 
 
+class _Mask(NamedTuple):
+    matcher: LLMatcher | None
+    words: NDArray[np.int32]
+
+
 class GrammarState:
     """How far one request has come in its grammar."""
 
@@ -60,6 +71,22 @@ class GrammarState:
         self.compiled = compiled
         self.error: str | None = None
         self._consumed = consumed  # the position of the next token to consume
+        self.masked = consumed - 1  # the last position whose mask has been begun
+        self.ahead: Future[_Mask] | None = None  # that mask, if no step has taken it yet
+        self._slow_for = 0
+
+    @property
+    def slow(self) -> bool:
+        """By this rank's clock, so only a leader may act on it."""
+        return self._slow_for > 0
+
+    def took(self, seconds: float) -> None:
+        self._slow_for = _MASKS_REMEMBERED if seconds > _SLOW_SECONDS else max(self._slow_for - 1, 0)
+
+    def cancel(self) -> None:
+        self.compiled.cancel()
+        if self.ahead:
+            self.ahead.cancel()
 
     def advance(self, end: int, token: int) -> LLMatcher | None:
         """The matcher for the token at `end`, which follows `token`. None if the request is lost."""
@@ -84,27 +111,56 @@ class Grammars:
         self.end_tokens = eos_token_ids
         self._tokenizer_json = tokenizer_json
         self._vocab_size = vocab_size
+        self._words = -(-vocab_size // 32)  # in a mask
         self._vocabulary: LLTokenizer | None = None
         self._loading = threading.Lock()
         self._compilers = ThreadPoolExecutor(_COMPILING_THREADS, thread_name_prefix="grammar")
+        self._timers = ThreadPoolExecutor(_MASKING_THREADS, thread_name_prefix="mask")
+        self._slow_maskers = ThreadPoolExecutor(_THREADS_FOR_SLOW_MASKS, thread_name_prefix="slow-mask")
+        self._timed_for = 0
+
+    @property
+    def timing(self) -> bool:
+        """After a step whose masks were slow, each is timed on its own for a while, to find out whose."""
+        return self._timed_for > 0
 
     def start(self, request: Request) -> GrammarState:
         """Returns at once. The grammar compiles in a thread, which does not hold the GIL."""
         compiled = self._compilers.submit(self._compile, request.sampling.grammar or "", request.answered)
         return GrammarState(self, compiled, len(request.prompt) + len(request.answered))
 
+    def mask_ahead(self, grammar_state: GrammarState, end: int, token: int) -> None:
+        """Begins that mask in a thread, unless it has been begun. `masks` takes it from there."""
+        if grammar_state.masked < end:
+            grammar_state.masked = end
+            grammar_state.ahead = self._slow_maskers.submit(self._timed_mask, grammar_state, end, token)
+
     def masks(self, steps: list[tuple[GrammarState, int, int]]) -> NDArray[np.uint8]:
         """For each state and the arguments of its `advance`, a bit for each token, lowest bit first.
 
         A grammar that has failed allows nothing.
         """
-        words = np.zeros((len(steps), -(-self._vocab_size // 32)), np.int32)
-        matchers = [grammar_state.advance(end, token) for grammar_state, end, token in steps]
-        live = [(matcher, row) for row, matcher in enumerate(matchers) if matcher is not None]
+        began, words = time.monotonic(), np.zeros((len(steps), self._words), np.int32)
+        live: list[tuple[LLMatcher, int]] = []
+        apart: dict[int, Future[_Mask]] = {}
+        for row, (grammar_state, end, token) in enumerate(steps):
+            grammar_state.masked = end
+            if grammar_state.ahead:
+                apart[row], grammar_state.ahead = grammar_state.ahead, None
+            elif self.timing:
+                apart[row] = self._timers.submit(self._timed_mask, grammar_state, end, token)
+            elif (matcher := grammar_state.advance(end, token)) is not None:
+                live.append((matcher, row))
         if live:
             from llguidance.numpy import fill_next_token_bitmask_par
 
             fill_next_token_bitmask_par(self._maskers, live, words)
+        for row, mask in apart.items():
+            matcher, words[row] = mask.result()
+            if matcher is not None:
+                live.append((matcher, row))
+        slow = time.monotonic() - began > _SLOW_SECONDS
+        self._timed_for = _MASKS_REMEMBERED if slow else max(self._timed_for - 1, 0)
         for matcher, row in live:
             # llguidance offers the end token to a failed matcher, which would pass a broken answer as whole.
             if matcher.is_error() or not words[row].any():
@@ -114,7 +170,17 @@ class Grammars:
         return words.view(np.uint8)
 
     def close(self) -> None:
-        self._compilers.shutdown(wait=False, cancel_futures=True)
+        for threads in (self._compilers, self._timers, self._slow_maskers):
+            threads.shutdown(wait=False, cancel_futures=True)
+
+    def _timed_mask(self, grammar_state: GrammarState, end: int, token: int) -> _Mask:
+        began, words = time.thread_time(), np.zeros((1, self._words), np.int32)
+        if (matcher := grammar_state.advance(end, token)) is not None:
+            from llguidance.numpy import fill_next_token_bitmask
+
+            fill_next_token_bitmask(matcher, words)
+        grammar_state.took(time.thread_time() - began)
+        return _Mask(matcher, words[0])
 
     @cached_property
     def _maskers(self) -> LLExecutor:

@@ -23,6 +23,21 @@ class GrammarReady:
 
 
 @dataclass(frozen=True, slots=True)
+class GrammarSlow:
+    """This request's masks hold up the others. It sits out every step until a `MaskReady`."""
+
+    id: int
+
+
+@dataclass(frozen=True, slots=True)
+class MaskReady:
+    """The leader has the mask for this slow request's next token."""
+
+    id: int
+    still_slow: bool
+
+
+@dataclass(frozen=True, slots=True)
 class ResetCache:
     """Drop the prefix cache."""
 
@@ -40,4 +55,4 @@ class CommitWeights:
 
 
 WeightOrder = StageWeights | CommitWeights
-Order = Add | Abort | GrammarReady | ResetCache | WeightOrder
+Order = Add | Abort | GrammarReady | GrammarSlow | MaskReady | ResetCache | WeightOrder

@@ -55,6 +55,7 @@ class Scheduler:
         self.running: dict[int, Sequence] = {}  # oldest first
         self.waiting = WaitingQueue(self.max_sequences)
         self.held: dict[int, Sequence] = {}  # until their grammars are compiled
+        self.slow: dict[int, Sequence] = {}  # running or waiting ones whose masks are computed ahead
         self.preemptions = 0
         self.drafted_tokens = 0
         self.accepted_tokens = 0
@@ -76,9 +77,17 @@ class Scheduler:
     def release(self, request_id: int) -> None:
         self._queue(self.held.pop(request_id))
 
+    def set_slow(self, request_id: int) -> None:
+        """It keeps its blocks, but gets rows only after a `mask_ready` for each token."""
+        self.slow[request_id] = self.running[request_id]
+
+    def mask_ready(self, request_id: int, *, still_slow: bool) -> None:
+        sequence = self.slow[request_id] if still_slow else self.slow.pop(request_id)
+        sequence.masked = len(sequence.tokens)
+
     def abort(self, request_id: int) -> None:
         if (held := self.held.pop(request_id, None)) and held.grammar_state:
-            held.grammar_state.compiled.cancel()
+            held.grammar_state.cancel()
         elif sequence := self.running.get(request_id) or self.waiting.get(request_id):
             self._finish(sequence)
 
@@ -93,7 +102,7 @@ class Scheduler:
             self._admit()
         decoding: list[Sequence] = []
         prefilling: list[Sequence] = []
-        for sequence in self.running.values():
+        for sequence in filter(self._has_mask, self.running.values()) if self.slow else self.running.values():
             if len(sequence.tokens) - sequence.computed > 1:
                 prefilling.append(sequence)
             elif sequence.computed < sequence.positions:
@@ -132,6 +141,9 @@ class Scheduler:
         if self._guessing:
             self._guess(batch.sequences)
         return updates
+
+    def _has_mask(self, sequence: Sequence) -> bool:
+        return sequence.id not in self.slow or sequence.masked == len(sequence.tokens) > sequence.computed
 
     def _guess(self, sequences: list[Sequence]) -> None:
         for sequence in sequences:
@@ -289,6 +301,8 @@ class Scheduler:
 
     def _finish(self, sequence: Sequence) -> None:
         sequence.finished = True
+        if self.slow.pop(sequence.id, None) and sequence.grammar_state:
+            sequence.grammar_state.cancel()
         if self.running.pop(sequence.id, None):
             self.blocks.release(sequence)
         else:

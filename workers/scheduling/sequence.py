@@ -28,6 +28,7 @@ class Sequence:
         "first_stop",
         "grammar_state",
         "id",
+        "masked",
         "parent",
         "positions",
         "priority",
@@ -53,6 +54,7 @@ class Sequence:
         self.sampling = request.sampling
         self.settings = pack_settings(self.sampling)
         self.grammar_state = grammar_state
+        self.masked = 0  # while its grammar is slow: the position that it may draw
         self.drafter = drafter
         self.expected = request.expected
         self.draft: list[int] = []  # a guess at what follows `tokens`

@@ -1,13 +1,10 @@
 """The router's decisions, with replicas that only record their orders."""
 
 import asyncio
-import time
-from types import SimpleNamespace
 
 import pytest
 
 from samebits.cluster.requests.handle import AnswerError, UnavailableError
-from samebits.cluster.routing import replica, router
 from samebits.errors import RequestError
 from samebits.workers.orders import Abort
 from tests.support.recording_cluster import Cluster, in_a_loop
@@ -96,20 +93,17 @@ async def test_with_no_replica_a_request_waits_for_one_and_then_gives_up():
 
 
 @in_a_loop
-async def test_a_request_waits_for_as_long_as_loading_makes_progress(monkeypatch):
-    cluster, now = Cluster(1, replica_wait=120), [time.monotonic()]
-    monkeypatch.setattr(router, "time", clock := SimpleNamespace(monotonic=lambda: now[0]))
-    monkeypatch.setattr(replica, "time", clock)
+async def test_a_request_waits_for_as_long_as_loading_makes_progress():
+    cluster = Cluster(1, replica_wait=120)
     cluster.crash(0)
-    handle = cluster.submit()
-    for percent in range(0, 100, 10):
-        cluster.replicas[0].progressed(f"Loading the weights: {percent}%.")
-        now[0] += 100
-        cluster.router._expire(handle)
+    handle, [replica] = cluster.submit(), cluster.replicas
+    replica.lost_at -= 1000
+    replica.progressed("Loading the weights: 90%.")
+    cluster.router._expire(handle)
     assert not handle.over
     with pytest.raises(UnavailableError, match=r"died\. Loading the weights: 90%"):
         cluster.router.check_health()
-    now[0] += 21
+    replica.progressed_at -= 121
     cluster.router._expire(handle)
     with pytest.raises(UnavailableError, match="made progress within 120 s"):
         await handle.placed()

@@ -1,18 +1,23 @@
 """A tiny model with a byte-level tokenizer: ids 3 to 258 are the bytes, and 2 is the end token."""
 
 import json
+import os
 import re
 import shutil
 import threading
+from collections import Counter
+from contextlib import contextmanager
 from dataclasses import replace
+from unittest.mock import patch
 
 import pytest
 from llguidance import LLMatcher
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from samebits.workers import grammars
 from samebits.workers.config import EngineConfig
 from samebits.workers.engine import Engine
-from samebits.workers.grammars import Grammars
+from samebits.workers.grammars import Grammars, GrammarState
 from samebits.workers.messages import Checkpoint, Request, Sampling
 from samebits.workers.models.description import describe_model
 from tests.support.checkpoints import tiny_checkpoint
@@ -29,6 +34,8 @@ SCHEMA = {
     "additionalProperties": False,
 }
 JSON = LLMatcher.grammar_from_json_schema(SCHEMA, {"whitespace_flexible": False})
+SLOW_ORDERS = {("GrammarSlow", None), ("MaskReady", True), ("MaskReady", False)}
+AMBIGUOUS = 'start: e\ne: e e | e " " e | /[a-z]/'
 
 
 @pytest.fixture(scope="module")
@@ -88,6 +95,11 @@ def test_batching_preemption_and_speculation_change_nothing(engine, folder):
     )
     assert run(crowded, requests) == run_singly(engine, requests)
     assert crowded.stats.preemptions and crowded.stats.accepted_tokens
+    crowded.reset_prefix_cache()
+    with slow_now_and_then() as orders:
+        answers = run(crowded, requests)
+    assert answers == run_singly(engine, requests)
+    assert orders(crowded).keys() >= SLOW_ORDERS
 
 
 def test_an_answer_goes_on_from_any_token(engine):
@@ -135,11 +147,13 @@ def test_a_failed_grammar_fails_its_request_alone(engine, failing, tokens):
 def test_tensor_parallel_ranks_take_up_a_grammar_at_the_same_step(engine, folder):
     requests = [guided(0), guided(1, None), guided(2, "start: (("), guided(3, frequency_penalty=1.0)]
     rank_pool = RankPool()
-    with rank_pool.serving(DENSE, tp=2, model=folder) as front:
+    with rank_pool.serving(DENSE, tp=2, model=folder, around=slow_now_and_then) as front:
         [answers] = front.run([(2 * request.id, request) for request in requests])
     rank_pool.dismiss()
     assert answers == run_singly(engine, requests)
     assert front.stats[0] == front.stats[1]
+    leaders, followers = front.findings
+    assert all(leaders[kind] == followers[kind] > 0 for kind in SLOW_ORDERS)
 
 
 def test_a_described_model_depends_on_no_file_but_its_latest_weights(engine, folder, tmp_path):
@@ -161,6 +175,50 @@ def test_a_described_model_depends_on_no_file_but_its_latest_weights(engine, fol
 def test_a_model_without_a_tokenizer_says_so():
     [answer] = run(tiny_engine(DENSE), [guided(0)])
     assert "tokenizer.json" in answer.error
+
+
+def test_others_go_on_while_a_slow_grammar_computes_a_mask(engine, monkeypatch):
+    requests = [guided(0, AMBIGUOUS, min_tokens=20, max_tokens=20), guided(1, None, min_tokens=60)]
+    expected, answers = run_singly(engine, requests), [Answer(), Answer()]
+    may_finish, timed_mask = threading.Event(), Grammars._timed_mask
+
+    def held_up(*arguments):
+        assert not threading.current_thread().name.startswith("slow") or may_finish.wait(120)
+        return timed_mask(*arguments)
+
+    monkeypatch.setattr(grammars, "_SLOW_SECONDS", -1)
+    monkeypatch.setattr(Grammars, "_timed_mask", held_up)
+    engine.add(requests[0])
+    while engine.busy:
+        was_slow = bool(engine.scheduler.slow)
+        for update in engine.step():
+            answers[update.id].take(update)
+        if engine.scheduler.slow and not was_slow:
+            engine.add(requests[1])
+        if answers[1].finish_reason and not may_finish.is_set():
+            assert 1 <= len(answers[0].token_ids) <= 2
+            may_finish.set()
+    assert may_finish.is_set() and answers == expected
+
+
+@contextmanager
+def slow_now_and_then():
+    """Each rank has its own idea of which masks are slow. What comes back counts the leader's orders."""
+    orders = Counter()
+    took, execute = GrammarState.took, Engine.execute
+
+    def counted(engine, order):
+        orders[type(order).__name__, getattr(order, "still_slow", None)] += 1
+        return execute(engine, order)
+
+    with (
+        patch.multiple(grammars, _SLOW_SECONDS=0, _MASKS_REMEMBERED=1),
+        patch.object(
+            GrammarState, "took", lambda state, _: took(state, (state.masked + os.getpid()) % 5 < 3)
+        ),
+        patch.object(Engine, "execute", counted),
+    ):
+        yield lambda engine: orders
 
 
 def test_others_go_on_while_a_grammar_compiles(engine, monkeypatch):
