@@ -28,6 +28,7 @@ _BUSY_SECONDS = 60  # how long a first start waits for devices that others hold
 
 class Placement:
     def __init__(self, config: EngineConfig, share_gpu: bool) -> None:
+        _check_ray()
         can_grow = not is_embedded()
         self.resources = resources_for(config, share_gpu, list(_total().values()), _free(), can_grow=can_grow)
         if can_grow and config.device is None and self.resources.resource == "CPU":
@@ -56,10 +57,7 @@ class Placement:
         bundles: list[dict[str, float]] = [{self.resources.resource: self.resources.amount}] * self._size
         began, strategy, announced = time.monotonic(), None, False
         while True:
-            if failure := ray_failure():
-                raise StartupError(failure)
-            if ray.get_runtime_context().get_node_id() not in _total():
-                raise StartupError("Ray has lost the node that the front runs on. Start both again.")
+            _check_ray()
             fits = max(self.resources.room(_free()), default=0) >= self._size
             if strategy != (strategy := "STRICT_PACK" if fits else "PACK"):
                 self.release(replica)
@@ -102,6 +100,13 @@ class Placement:
             return max(1, int(given))
         cores = min(usable_cores, int(_total().get(node_id, {}).get("CPU", 0)) or usable_cores)
         return max(1, cores // sum(nodes.count(node_id) for nodes in self._nodes.values()))
+
+
+def _check_ray() -> None:
+    if failure := ray_failure():
+        raise StartupError(failure)
+    if ray.get_runtime_context().get_node_id() not in _total():
+        raise StartupError("Ray has lost the node that the front runs on. Start both again.")
 
 
 async def _granted(request: PlacementGroup) -> list[str] | None:

@@ -27,11 +27,11 @@ class TwoNodes:
     def inside(self, address):
         return ["ip", "netns", "exec", self.names[address]]
 
-    def node(self, address, cpus):
+    def node(self, address, cpus, gpus=0):
         """A context manager. Leaving it kills every process of the node."""
         head = ["--head", f"--port={_PORT}", "--include-dashboard=false"]
         role = head if address == HEAD else [f"--address={HEAD}:{_PORT}"]
-        flags = [*role, f"--node-ip-address={address}", f"--num-cpus={cpus}", "--num-gpus=0"]
+        flags = [*role, f"--node-ip-address={address}", f"--num-cpus={cpus}", f"--num-gpus={gpus}"]
         return ray_node(self.environment, *flags, prefix=self.inside(address))
 
     def plug(self, state):

@@ -6,7 +6,8 @@ import torch
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.engine import DENSE
 from tests.support.layouts import Layout, check_bits, serve
-from tests.support.ray_cluster import ray_node, start_standing_ray
+from tests.support.namespaces import HEAD, OTHER, two_nodes
+from tests.support.ray_cluster import start_standing_ray
 from tests.support.server import PATIENCE, wait_for
 
 pytest.importorskip("ray")
@@ -38,10 +39,12 @@ def test_too_few_gpus(environment):
         assert "needs 4 GPUs, and Ray has 2" in server.log
 
 
-def test_device_cuda_waits_for_a_node_with_gpus_and_starts_its_ranks_there(environment):
-    with serve(tiny_checkpoint(DENSE), "--device", "cuda", "-dp", "3", environment=environment) as server:
-        wait_for(lambda: "waits for Ray to find them" in server.log, "the request for a third GPU")
-        assert "Starting the workers" not in server.log
-        with ray_node(environment, f"--address={environment['RAY_ADDRESS']}", "--num-gpus=1"):
-            assert server.process.wait(PATIENCE) == 1
-        assert "--device cuda cannot be used: this build of torch has no CUDA" in server.log  # a rank's words
+def test_device_cuda_waits_for_a_node_with_a_gpu_and_starts_its_rank_there():
+    with two_nodes() as nodes, nodes.node(HEAD, 1):
+        inside = {"environment": nodes.environment, "prefix": nodes.inside(HEAD)}
+        with serve(tiny_checkpoint(DENSE), "--device", "cuda", **inside) as server:
+            wait_for(lambda: "waits for Ray to find them" in server.log, "the request for a GPU")
+            assert "Starting the workers" not in server.log
+            with nodes.node(OTHER, 1, gpus=1):
+                assert server.process.wait(PATIENCE) == 1
+            assert "--device cuda cannot be used: this build of torch has no CUDA" in server.log
