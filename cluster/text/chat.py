@@ -1,4 +1,4 @@
-"""A model's chat template, run in a sandbox because it is code that came with the checkpoint."""
+"""A model's chat templates. They are code that came with the checkpoint, so transformers sandboxes them."""
 
 import json
 import logging
@@ -6,17 +6,13 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from datetime import date, datetime
+from datetime import date
 from pathlib import Path
-from typing import Any, NoReturn
-
-import jinja2
-from jinja2.ext import Extension, loopcontrols
-from jinja2.nodes import Node
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from typing import Any
 
 from samebits.cluster.options.front import FrontOptions
+from samebits.cluster.text.jinja import Jinja
+from samebits.cluster.text.pretrained import TEMPLATE
 from samebits.cluster.text.tokenizer import Tokenizer
 from samebits.errors import RequestError, StartupError
 
@@ -28,22 +24,16 @@ _GOES_ON = "\0the answer goes on here\0"
 
 
 class ChatTemplate:
-    def __init__(self, source: str, named_tokens: Mapping[str, str], today: date | None) -> None:
+    """`source` is the default template. A request with tools gets `tool_use` instead, if there is one."""
+
+    def __init__(
+        self, source: str, named_tokens: Mapping[str, str], today: date | None, tool_use: str | None = None
+    ) -> None:
         self.source = source
-        sandbox = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
-        )
-        sandbox.filters["tojson"] = _to_json
-        sandbox.globals["raise_exception"] = _refuse
-        sandbox.globals["strftime_now"] = lambda pattern: (today or datetime.now()).strftime(pattern)
-        try:
-            self._template = sandbox.from_string(source, dict(named_tokens))
-        except jinja2.TemplateSyntaxError as error:
-            raise StartupError(
-                f"Line {error.lineno} of the chat template is not valid Jinja ({error.message}). "
-                "Correct it, or give another with --chat-template."
-            ) from None
-        if today is None and "strftime_now" in source:
+        self.shows_tools = "tools" in (tool_use or source)
+        self._default = _Template(source, named_tokens, today) if source else None
+        self._tool_use = _Template(tool_use, named_tokens, today) if tool_use else self._default
+        if today is None and "strftime_now" in source + (tool_use or ""):
             logger.warning(
                 "The chat template reads the clock, so the same messages make another prompt tomorrow. "
                 "Pin the date with --chat-template-date YYYY-MM-DD."
@@ -58,7 +48,14 @@ class ChatTemplate:
     ) -> str:
         if not messages:
             raise RequestError("`messages` is empty. Send at least one message.", "messages")
-        conversation = [self._plain(message) for message in messages]
+        template = self._default if variables.get("tools") is None else self._tool_use
+        if template is None:
+            raise RequestError(
+                "This model has a chat template only for requests with tools. Give another with "
+                "--chat-template.",
+                "messages",
+            )
+        conversation = [template.plain(message) for message in messages]
         own = {
             "add_generation_prompt": add_generation_prompt,
             "continue_final_message": continue_final_message,
@@ -67,29 +64,55 @@ class ChatTemplate:
             if variables.get(name, value) != value:
                 message = f"Give `{name}` beside `chat_template_kwargs`, and not inside it."
                 raise RequestError(message, "chat_template_kwargs")
-        context = {"tools": None, "documents": None, **variables}
-        context["add_generation_prompt"] = add_generation_prompt
+        context = {**variables, "add_generation_prompt": add_generation_prompt}
         if not continue_final_message:
-            return self._render(conversation, context)
+            return template.render(conversation, context)
         param = "continue_final_message"
         if add_generation_prompt:
             raise RequestError(f"`{param}` needs `add_generation_prompt` to be false.", param)
-        conversation[-1]["content"] += _GOES_ON
-        text, found, _ = self._render(conversation, context).rpartition(_GOES_ON)
+        # transformers' own way refuses a message that the template rewrites, as Qwen3's does with reasoning.
+        conversation[-1]["content"] += _GOES_ON + " "
+        text, found, rest = template.render(conversation, context).rpartition(_GOES_ON)
         if not found:
             raise RequestError("The chat template leaves the last message out, so it cannot go on.", param)
-        return text
+        return text if rest.startswith(" ") else text.rstrip()  # the template trims its messages
 
-    def _render(self, conversation: list[dict[str, Any]], context: Mapping[str, Any]) -> str:
+
+class _Template:
+    """One template, and the form in which it wants messages."""
+
+    def __init__(self, source: str, named_tokens: Mapping[str, str], today: date | None) -> None:
+        self._jinja = Jinja(source, named_tokens, today)
+        self._knows_developer = bool(re.search("[\"']developer[\"']", source))
+        # DeepSeek's show calls only beside a null content, which most others fail on or write as "None".
+        self._wants_null = not self._shows_calls("") and self._shows_calls(None)
+
+    def render(self, conversation: list[dict[str, Any]], context: Mapping[str, Any]) -> str:
+        if self._wants_null:
+            conversation = [
+                message | {"content": message["content"] or None} if "tool_calls" in message else message
+                for message in conversation
+            ]
         try:
-            try:
-                return self._template.render(context, messages=list(map(_with_parsed_calls, conversation)))
-            except TypeError:  # DeepSeek's templates want a call's arguments as the text that they were
-                return self._template.render(context, messages=conversation)
+            return self._render(conversation, context)
         except Exception as error:  # a template can fail in any way that Python can
             raise RequestError(f"The chat template refused these messages: {error}", "messages") from None
 
-    def _plain(self, given: Message) -> dict[str, Any]:
+    def _render(self, conversation: list[dict[str, Any]], context: Mapping[str, Any]) -> str:
+        try:
+            return self._jinja.render(list(map(_with_parsed_calls, conversation)), context)
+        except TypeError:  # DeepSeek's templates want a call's arguments as the text that they were
+            return self._jinja.render(conversation, context)
+
+    def _shows_calls(self, content: str | None) -> bool:
+        name = "a_function_that_no_template_names"
+        call = {"id": "123456789", "type": "function", "function": {"name": name, "arguments": "{}"}}
+        turn = {"role": "assistant", "content": content, "tool_calls": [call]}
+        with suppress(Exception):
+            return name in self._render([{"role": "user", "content": "Hello"}, turn], {})
+        return False
+
+    def plain(self, given: Message) -> dict[str, Any]:
         """Templates test whether a key is there, and clients send null for those that are not."""
         if not isinstance(given, Mapping) or not isinstance(given.get("role"), str):
             raise RequestError("Each message must be an object with a `role` and a `content`.", "messages")
@@ -99,7 +122,7 @@ class ChatTemplate:
             message["content"] = "\n".join(_part_text(part) for part in content)
         elif not isinstance(content, str):
             raise RequestError("A message's `content` must be a string or a list of text parts.", "messages")
-        if message["role"] == "developer" and not re.search("[\"']developer[\"']", self.source):
+        if message["role"] == "developer" and not self._knows_developer:
             message["role"] = "system"
         if "reasoning" in message:
             message.setdefault("reasoning_content", message["reasoning"])
@@ -109,14 +132,16 @@ class ChatTemplate:
 
 
 def load_chat_template(folder: Path, tokenizer: Tokenizer, front: FrontOptions) -> ChatTemplate | None:
-    source = tokenizer.config.get("chat_template")
-    if isinstance(source, list):
-        source = {entry["name"]: entry["template"] for entry in source}.get("default")
+    saved = tokenizer.pretrained.chat_template
+    named = saved if isinstance(saved, dict) else {"default": saved}
     if given := os.fspath(front.chat_template or ""):
-        source = given if "{{" in given or "{%" in given else _read(Path(given).expanduser())
-    elif (path := folder / "chat_template.jinja").exists():
-        source = _read(path)
-    return ChatTemplate(source, tokenizer.named_tokens, front.template_date) if source else None
+        named = {"default": given if _is_jinja(given) else _read(Path(given).expanduser())}
+    elif (path := folder / TEMPLATE).exists():
+        _check(named["default"], path)
+    default, tool_use = named.get("default") or "", named.get("tool_use")
+    if not (default or tool_use):
+        return None
+    return ChatTemplate(default, tokenizer.named_tokens, front.template_date, tool_use)
 
 
 def _read(path: Path) -> str:
@@ -126,9 +151,17 @@ def _read(path: Path) -> str:
         raise StartupError(f"The chat template {path} cannot be read: {error.strerror}.") from None
     except UnicodeDecodeError as error:
         raise StartupError(f"{path} cannot be read ({error}). Save it as UTF-8.") from None
-    if "\0" in source or not ("{{" in source or "{%" in source):
-        raise StartupError(f"{path} holds no Jinja template. Save one there as UTF-8.")
+    _check(source, path)
     return source
+
+
+def _check(source: str, path: Path) -> None:
+    if "\0" in source or not _is_jinja(source):
+        raise StartupError(f"{path} holds no Jinja template. Save one there as UTF-8.")
+
+
+def _is_jinja(text: str) -> bool:
+    return "{{" in text or "{%" in text
 
 
 def _checked_calls(calls: object) -> list[Any]:
@@ -163,23 +196,3 @@ def _part_text(part: object) -> str:
     raise RequestError(
         'Only text is implemented. Send each content part as {"type": "text", "text": "..."}.', "messages"
     )
-
-
-class _GenerationTag(Extension):
-    """`{% generation %}` marks the assistant's text for trainers, and changes nothing in a prompt."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: Parser) -> list[Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-
-def _to_json(value: object, **options: Any) -> str:
-    """Jinja's own filter escapes for HTML, which models were not trained on."""
-    options.setdefault("ensure_ascii", False)
-    return json.dumps(value, **options)
-
-
-def _refuse(reason: str) -> NoReturn:
-    raise jinja2.TemplateError(reason)

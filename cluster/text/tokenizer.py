@@ -11,8 +11,14 @@ import tokenizers
 
 from samebits.cluster.assistant.turn import Turn
 from samebits.cluster.text.limits import MAX_CHARACTERS_PER_TOKEN, MAX_TEXT_CHARACTERS, at_most
+from samebits.cluster.text.pretrained import WITHOUT_TOKENIZER, load_pretrained, read_text
 from samebits.errors import RequestError, StartupError
-from samebits.workers.checkpoints.files import read_json
+from samebits.workers.checkpoints.tokenizer_files import (
+    SPECIAL_TOKENS,
+    TOKENIZER,
+    TOKENIZER_CONFIG,
+    read_optional,
+)
 
 # A byte-level vocabulary writes printable bytes as themselves, and numbers the others from U+0100 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -20,7 +26,6 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(0x100 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
 }
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
-_WITHOUT = "or pass --skip-tokenizer-init and send token ids."
 _PLAIN = Turn()
 
 
@@ -33,22 +38,30 @@ class Prompt:
 
 
 class Tokenizer:
+    """Ids come from `serialized` alone. `pretrained` may know more tokens, and is for callers to change."""
+
     def __init__(self, folder: Path) -> None:
-        self._inner = _load(folder / "tokenizer.json")
+        if (path := folder / TOKENIZER).exists():
+            self.serialized = read_text(path)
+            self._inner = _parse(self.serialized, path)
+            self.pretrained = load_pretrained(folder)
+        else:
+            self.pretrained = load_pretrained(folder)
+            self.serialized = self.pretrained.backend_tokenizer.to_str()
+            self._inner = _parse(self.serialized, path)
         self._inner.no_truncation()
         self._inner.no_padding()
-        self._spell = _expert_names(self._inner.decoder)
+        self._spell = _speller(self._inner.decoder)
         added = self._inner.get_added_tokens_decoder()
         self._bytes = {token_id: token.content.encode() for token_id, token in added.items()}
         self._names: dict[int, str] = {}
         self.added_ids = {token.content: token_id for token_id, token in added.items()}
         self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
-        self.config: dict[str, Any] = {}
-        for name in ("special_tokens_map.json", "tokenizer_config.json"):
-            if (folder / name).exists():
-                self.config |= read_json(folder / name)
-        self.named_tokens = _named_tokens(self.config)
+        self.config = read_optional(folder / SPECIAL_TOKENS) | read_optional(folder / TOKENIZER_CONFIG)
+        self.named_tokens: dict[str, str] = self.pretrained.special_tokens_map
         self._prefix = self._missing_bos()
+        if self._prefix:
+            self.pretrained.add_bos_token = True  # type: ignore[misc]  # mypy misses its setter
 
     def encode(
         self, text: str, add_special_tokens: bool = True, offsets: bool = False, context: int | None = None
@@ -112,27 +125,18 @@ def numbered(token_id: int) -> str:
     return f"token_id:{token_id}"
 
 
-def _load(path: Path) -> tokenizers.Tokenizer:
-    if not path.exists():
-        raise StartupError(f"{path.parent} has no tokenizer.json. Add one, {_WITHOUT}")
+def _parse(serialized: str, path: Path) -> tokenizers.Tokenizer:
     try:
-        loaded: tokenizers.Tokenizer = tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
+        parsed: tokenizers.Tokenizer = tokenizers.Tokenizer.from_str(serialized)
     except Exception as error:  # the library raises nothing narrower
-        raise StartupError(f"{path} cannot be read ({error}). Download it again, {_WITHOUT}") from None
-    return loaded
+        raise StartupError(
+            f"{path} cannot be read ({error}). Replace it with a whole copy, upgrade tokenizers if a newer "
+            f"release wrote it, {WITHOUT_TOKENIZER}"
+        ) from None
+    return parsed
 
 
-def _named_tokens(config: dict[str, Any]) -> dict[str, str]:
-    """`bos_token` and its like, which are saved as strings or as objects."""
-    tokens = {
-        name: value.get("content") if isinstance(value, dict) else value
-        for name, value in config.items()
-        if name.endswith("_token")
-    }
-    return {name: token for name, token in tokens.items() if isinstance(token, str)}
-
-
-def _expert_names(decoder: Any) -> Callable[[str], bytes]:
+def _speller(decoder: Any) -> Callable[[str], bytes]:
     description = json.loads(decoder.__getstate__()) if decoder is not None else {"type": "none"}
     kinds = {part["type"] for part in description.get("decoders", [description])}
     if "ByteLevel" in kinds:
@@ -141,7 +145,7 @@ def _expert_names(decoder: Any) -> Callable[[str], bytes]:
         return _sentencepiece
     raise StartupError(
         f"The decoder of tokenizer.json ({', '.join(sorted(kinds))}) is not implemented. "
-        f"Use a byte-level or SentencePiece tokenizer, {_WITHOUT}"
+        f"Use a byte-level or SentencePiece tokenizer, {WITHOUT_TOKENIZER}"
     )
 
 

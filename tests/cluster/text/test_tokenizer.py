@@ -2,6 +2,8 @@ import json
 import logging
 import random
 import shutil
+import subprocess
+import sys
 from datetime import date
 
 import pytest
@@ -15,6 +17,7 @@ from samebits.cluster.text.detokenizer import Detokenizer
 from samebits.cluster.text.tokenizer import Tokenizer
 from samebits.workers.checkpoints.locate import locate
 from tests.support.checkpoints import GRANITE, SMOLLM2
+from tests.support.server import REPOSITORY
 
 HELLO = [{"role": "user", "content": "Hello"}]
 CONVERSATIONS = [
@@ -101,8 +104,59 @@ def test_add_bos_token_is_obeyed(folder, intake):
         json.dumps({"add_bos_token": True, "bos_token": {"content": "<|im_start|>"}})
     )
     plain = intake.prompt("Hi there").token_ids
-    assert Tokenizer(folder).encode("Hi there").token_ids == [1, *plain]
-    assert Tokenizer(folder).encode("Hi there", add_special_tokens=False).token_ids == plain
+    tokenizer = Tokenizer(folder)
+    assert tokenizer.encode("Hi there").token_ids == tokenizer.pretrained.encode("Hi there") == [1, *plain]
+    assert tokenizer.encode("Hi there", add_special_tokens=False).token_ids == plain
+
+
+def test_tokenizer_json_is_the_authority(folder):
+    text = "Pay 12345 <added>"
+    added = {"49152": {"content": "<added>", "special": True}}
+    (folder / "tokenizer_config.json").write_text(json.dumps({"added_tokens_decoder": added}), "utf-16")
+    tokenizer, library = Tokenizer(folder), tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    assert tokenizer.serialized == (folder / "tokenizer.json").read_text("utf-8")
+    assert tokenizer.encode(text).token_ids == library.encode(text).ids != tokenizer.pretrained.encode(text)
+
+
+@pytest.mark.parametrize("reader", ["GPT2Tokenizer", "Qwen2TokenizerFast"])
+def test_a_vocabulary_and_its_merges_are_enough(folder, reader):
+    from transformers import AutoTokenizer
+
+    tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")).model.save(str(folder))
+    (folder / "tokenizer.json").unlink()
+    config = json.loads((folder / "tokenizer_config.json").read_text())
+    (folder / "tokenizer_config.json").write_text(json.dumps(config | {"tokenizer_class": reader}))
+    expected = AutoTokenizer.from_pretrained(folder).apply_chat_template(CONVERSATIONS[1])["input_ids"]
+    (folder / "merges.txt").write_text(
+        (folder / "merges.txt").read_text("utf-8"), "utf-8-sig", newline="\r\n"
+    )
+    ours = Intake(folder)
+    prompt = ours.chat_prompt(CONVERSATIONS[1], False, None)
+    assert prompt.token_ids == expected
+    assert decode(ours.tokenizer, expected, skip_special_tokens=False) == prompt.text
+    assert tokenizers.Tokenizer.from_str(ours.tokenizer.serialized).encode(prompt.text).ids == expected
+    (folder / "tokenizer_config.json").write_text("{}")
+    with pytest.raises(StartupError, match="tokenizer_class"):
+        Tokenizer(folder)
+
+
+def test_the_front_imports_no_torch_and_runs_no_code_of_the_checkpoints(folder):
+    (folder / "own.py").write_text("raise SystemExit('ran')")
+    config = json.loads((folder / "tokenizer_config.json").read_text())
+    config |= {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": ["own.Own", "own.Own"]}}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    script = """
+import pathlib, sys
+from samebits.cluster.requests.intake import Intake
+
+assert "transformers" not in sys.modules
+Intake(pathlib.Path(sys.argv[1])).chat_prompt([{"role": "user", "content": "Hi"}], True, None)
+print("torch" in sys.modules)
+"""
+    run = subprocess.run(
+        [sys.executable, "-c", script, folder], cwd=REPOSITORY, capture_output=True, text=True
+    )
+    assert (run.stdout, run.stderr) == ("False\n", "")
 
 
 @pytest.mark.parametrize("skip", [True, False])
