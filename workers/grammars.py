@@ -9,11 +9,12 @@ Time decides only where a mask is computed: within the step, or ahead of it if t
 
 from __future__ import annotations
 
+import json
 import threading
 import time
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cached_property
+from functools import cached_property, partial
 from importlib import metadata
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -40,6 +41,19 @@ def llguidance_version() -> str | None:
         return None
 
 
+def _within_embedding(tokenizer_json: str, vocab_size: int) -> str:
+    """Without the tokens that the model has no row for, such as a padding token added in training."""
+    saved = json.loads(tokenizer_json)
+    saved["added_tokens"] = [token for token in saved["added_tokens"] if token["id"] < vocab_size]
+    if isinstance((model := saved["model"])["vocab"], list):
+        model["vocab"] = model["vocab"][:vocab_size]
+    else:
+        kept = model["vocab"] = {token: at for token, at in model["vocab"].items() if at < vocab_size}
+        pairs = (pair.split(" ") if isinstance(pair, str) else pair for pair in model.get("merges", ()))
+        model["merges"] = [pair for pair in pairs if {*pair, "".join(pair)} <= kept.keys()]
+    return json.dumps(saved)
+
+
 def load_vocabulary(tokenizer_json: str | None, vocab_size: int, eos_token_ids: Sequence[int]) -> LLTokenizer:
     from llguidance import LLTokenizer
 
@@ -51,7 +65,13 @@ def load_vocabulary(tokenizer_json: str | None, vocab_size: int, eos_token_ids: 
     try:
         if tokenizer_json is None:
             raise ValueError("it was missing or unreadable at the start")
-        return LLTokenizer(tokenizer_json, n_vocab=vocab_size, eos_token=list(eos_token_ids))
+        load = partial(LLTokenizer, n_vocab=vocab_size, eos_token=list(eos_token_ids))
+        try:
+            return load(tokenizer_json)
+        except ValueError as error:
+            if "vocab size too small" not in str(error):
+                raise
+        return load(_within_embedding(tokenizer_json, vocab_size))
     except ValueError as error:
         raise RequestError(
             f"A grammar needs the model's tokenizer.json, which cannot be used ({error}).", "grammar"

@@ -1,6 +1,7 @@
 """Weights in safetensors files or in named tensors, read by rows."""
 
 import logging
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -20,11 +21,16 @@ logger = logging.getLogger(__name__)
 
 _FLOATS = {"BF16": "bf16", "F16": "fp16", "F32": "fp32"}
 _FP8 = "F8_E4M3"
-_ADVICE = f"Check that {CONFIG} and the weights are of the same model, or download it again."
+_ADVICE = f"Check that {CONFIG} and the weights are of the same model, and that no shard is left out."
 _ADVICE_FOR_SOME = (
     "Give tensors as the model's checkpoint has them. Those that are held as one matrix must come together: "
     "a layer's q, k and v; gate and up; all of a layer's experts; a matrix and its bias."
 )
+# What torch.compile, DDP, FSDP, activation checkpointing and TRL's value-head model add to a tensor's name.
+_WRAPPERS = re.compile(
+    r"^(?:(?:module|pretrained_model|_orig_mod)\.)+|\b_(?:orig_mod|(?:fsdp|checkpoint)_wrapped_module)\."
+)
+_VALUE_HEAD = "v_head."
 
 
 class StoredWeights:
@@ -48,6 +54,8 @@ class StoredWeights:
             self._tensors = _open_tensors(weight_files(source))
         else:
             self._tensors = {name: HeldSlice(tensor) for name, tensor in source.items()}
+        if not partial:
+            self._tensors = _unwrapped(self._tensors, self.origin)
         self._expert_names = detect_expert_names(self._tensors, expert_namings)
 
     def __contains__(self, name: str) -> bool:
@@ -69,7 +77,7 @@ class StoredWeights:
             others = f" (and {len(surplus) - 1} more)" if surplus[1:] else ""
             raise StartupError(
                 f"{self.origin} has a tensor that its model does not use: {surplus[0]}{others}. "
-                + self._advice
+                f"If the model is right without it, leave it out. {self._advice}"
             )
         if rounded:
             logger.info("Casting %s weights to bf16.", " and ".join(sorted(rounded)))
@@ -129,6 +137,19 @@ class StoredWeights:
 def _place_of_scales(place: Place) -> Place:
     *stack, rows, columns = place.shape
     return Place(f"{place.name}_scale_inv", (*stack, count_blocks(rows), count_blocks(columns)), place.expert)
+
+
+def _unwrapped(saved: dict[str, Any], origin: str) -> dict[str, Any]:
+    """The tensors of the language model itself, by its own names, from what a trainer saved."""
+    saved_as: dict[str, str] = {}
+    for name in saved:
+        if (first := saved_as.setdefault(_WRAPPERS.sub("", name), name)) != name:
+            raise StartupError(f"{origin} has one tensor twice, as {first} and {name}. Remove one of them.")
+    if renamed := next((own for own, name in saved_as.items() if own != name), None):
+        logger.info("Reading %s as %s, and the other tensors likewise.", saved_as[renamed], renamed)
+    if any(own.startswith(_VALUE_HEAD) for own in saved_as):
+        logger.info("Skipping the value head (%s*), which plays no part in generating.", _VALUE_HEAD)
+    return {own: saved[name] for own, name in saved_as.items() if not own.startswith(_VALUE_HEAD)}
 
 
 def _open_tensors(paths: list[Path]) -> dict[str, Any]:

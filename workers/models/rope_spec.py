@@ -1,8 +1,13 @@
 """The rotary embedding that a configuration asks for, in the spelling of transformers 4 or 5."""
 
+import logging
 from dataclasses import dataclass, fields
+from functools import cache
+from pathlib import Path
 
 from samebits.workers.models.settings import Settings
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -45,11 +50,22 @@ def read_rope(config: Settings, default_theta: float, max_positions: int) -> Rop
 
     scaling = _read_scaling(rope, max_positions)
     # "finetuned" matters only to dynamic YaRN.
-    known = {"type", "rope_type", "rope_theta", "partial_rotary_factor", "finetuned"}
+    known = {"type", "rope_type", "rope_theta", "partial_rotary_factor", "finetuned", "attn_factor"}
     known.update(field.name for field in (fields(scaling) if scaling else ()))
     for key in filter(rope.has, sorted(rope.values.keys() - known)):
-        rope.refuse(key)
+        rope.refuse(key, "If the model is right without it, remove it from the file.")
+    if rope.has("attn_factor"):
+        _warn_of_attn_factor(rope.path, rope.prefix)
     return RopeSpec(theta, scaling)
+
+
+@cache  # a start reads the file several times
+def _warn_of_attn_factor(path: Path, prefix: str) -> None:
+    logger.warning(
+        "%s sets %sattn_factor, which is ignored, as in transformers. YaRN's amplitude is attention_factor.",
+        path,
+        prefix,
+    )
 
 
 def _read_scaling(rope: Settings, max_positions: int) -> Llama3Scaling | YarnScaling | None:

@@ -2,8 +2,10 @@
 
 from pathlib import Path
 
+from samebits.errors import StartupError
 from samebits.kernels.arithmetic import FP8_BLOCK, MAX_VOCABULARY
 from samebits.workers.checkpoints.files import CONFIG, GENERATION_CONFIG, read_json
+from samebits.workers.checkpoints.tokenizer_files import read_end_token
 from samebits.workers.models.expert_spec import ExpertSpec
 from samebits.workers.models.families.base import Family
 from samebits.workers.models.families.registry import FAMILIES
@@ -28,6 +30,7 @@ _UNIMPLEMENTED = (
 
 
 def read_spec(folder: Path) -> ModelSpec:
+    _refuse_adapter(folder)
     given = Settings(folder / CONFIG, read_json(folder / CONFIG))
     family = FAMILIES[given.choice("model_type", FAMILIES)]
     config = Settings(given.path, {**family.defaults, **given.values})
@@ -71,9 +74,20 @@ def read_spec(folder: Path) -> ModelSpec:
     )
 
 
+def _refuse_adapter(folder: Path) -> None:
+    if (adapter := folder / "adapter_config.json").exists():
+        raise StartupError(
+            f"{adapter} describes an adapter, which transformers would apply and samebits does not "
+            "implement. Merge it with PEFT's merge_and_unload and save the result to a new folder. For the "
+            f"weights as they are, use a copy of the folder without {adapter.name}."
+        )
+
+
 def _refuse_unimplemented(config: Settings, family: Family) -> None:
-    architectures = [family.architecture]
-    config.choice("architectures", [architectures], architectures)
+    # Trainers save the name of their wrapper, such as FSDPLlamaForCausalLM.
+    architectures = config.values.get("architectures")
+    if architectures and family.architecture.lower() not in str(architectures).lower():
+        config.refuse("architectures", f'If this model generates text, set it to ["{family.architecture}"].')
     config.choice("hidden_act", ["silu", "swish"], "silu")
     config.choice("is_causal", [True], True)
     for key in filter(config.values.get, _UNIMPLEMENTED):
@@ -119,6 +133,8 @@ def _read_end_tokens(config: Settings, vocab_size: int) -> tuple[int, ...]:
     generation = config.path.with_name(GENERATION_CONFIG)
     if generation.exists():
         tokens = tokens + Settings(generation, read_json(generation)).indices("eos_token_id")
+    if (named := read_end_token(config.path.parent)) is not None:  # a chat fine-tune may set only this
+        tokens = [*tokens, named]
     # An id outside the vocabulary is never drawn, and a request that named it would be refused.
     return tuple(sorted({token for token in tokens if token < vocab_size}))
 

@@ -172,6 +172,23 @@ def test_a_described_model_depends_on_no_file_but_its_latest_weights(engine, fol
     assert run(started, [guided(0)]) == run(restarted, [guided(0)]) == [expected]
 
 
+@pytest.mark.parametrize("merged", [False, True])
+def test_a_tokenizer_may_be_longer_than_the_embedding(engine, tokenizer, folder, tmp_path, merged):
+    saved, size = json.loads(tokenizer.to_str()), engine.info.vocab_size
+    vocabulary = saved["model"]["vocab"]
+    vocabulary |= {f"unused{token}": token for token in range(len(vocabulary), size)}
+    if merged:
+        vocabulary["no"], saved["model"]["merges"] = size, [["n", "o"]]
+    else:
+        saved["added_tokens"].append(saved["added_tokens"][0] | {"id": size, "content": "[PAD]"})
+    longer = shutil.copytree(folder, tmp_path / "longer")
+    (longer / "tokenizer.json").write_text(json.dumps(saved))
+    requests = [guided(index, 'start: "yes" | "no"') for index in range(4)]
+    answers = run(tiny_engine(DENSE, model=str(longer)), requests)
+    assert {tokenizer.decode(answer.token_ids) for answer in answers} <= {"yes", "no"}
+    assert answers == run(engine, requests)
+
+
 def test_a_model_without_a_tokenizer_says_so():
     [answer] = run(tiny_engine(DENSE), [guided(0)])
     assert "tokenizer.json" in answer.error

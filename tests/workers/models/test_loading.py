@@ -95,6 +95,27 @@ def test_the_prediction_layer_and_stored_frequencies_are_skipped(copy_of):
     )
 
 
+@pytest.mark.parametrize(
+    ("family", "rename"),
+    [
+        ("llama", "_orig_mod.{}".format),
+        ("mixtral", "module._orig_mod.{}".format),
+        ("qwen2", lambda name: name.replace(".self_attn.", "._checkpoint_wrapped_module.self_attn.")),
+    ],
+)
+def test_a_trainers_wrappers_and_value_head_are_left_out_with_a_log_line(copy_of, caplog, family, rename):
+    folder = copy_of(family)
+    tensors = read_tensors(folder) | {"v_head.summary.weight": torch.ones(1, 4)}
+    write_tensors(folder, {rename(name): tensor for name, tensor in tensors.items()})
+    with caplog.at_level(logging.INFO, logger="samebits"):
+        assert_same_model(folder, family)
+    assert [message.split()[0] for message in caplog.messages] == ["Reading", "Skipping"]
+
+
+def test_a_tensor_under_two_names_is_refused(copy_of):
+    assert_refused(change_tensors(copy_of("llama"), {f"module.{KEYS}": torch.ones(4)}), "one tensor twice")
+
+
 def test_a_tied_head_may_be_stored_only_as_a_copy(copy_of):
     folder = copy_of("qwen2")
     head = read_tensors(folder)["model.embed_tokens.weight"]

@@ -76,6 +76,48 @@ def test_end_tokens_come_from_both_files(copy_of):
     assert read_spec(folder).eos_token_ids == ()
 
 
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"tokenizer.json": {"added_tokens": [{"id": 5, "content": "<end>"}], "model": {"vocab": {"a": 0}}}},
+        {"tokenizer.json": {"added_tokens": [], "model": {"vocab": {"<end>": 5}}}},
+        {"tokenizer.json": {"added_tokens": [], "model": {"vocab": [[t, 0] for t in [*"abcde", "<end>"]]}}},
+        {"vocab.json": {"<end>": 5}},
+        {"vocab.json": {"a": 0}, "added_tokens.json": {"<end>": 5}},
+    ],
+)
+def test_the_tokenizers_end_token_counts_too(copy_of, files):
+    folder = copy_of("llama", eos_token_id=0)
+    (folder / "generation_config.json").write_text('{"eos_token_id": 0}')
+    for name, content in files.items():
+        (folder / name).write_text(json.dumps(content))
+    before = read_spec(folder)
+    (folder / "tokenizer_config.json").write_text('{"eos_token": {"content": "<end>"}}')
+    assert (before.eos_token_ids, read_spec(folder).eos_token_ids) == ((0,), (0, 5))
+    assert read_spec(folder).canonical() == before.canonical()
+    (folder / next(iter(files))).write_text("{")  # --skip-tokenizer-init still serves such a folder
+    assert read_spec(folder) == before
+
+
+@pytest.mark.parametrize("names", [["FSDPLlamaForCausalLM"], ["LLaMAForCausalLM"], []])
+def test_a_wrappers_name_for_the_architecture_is_accepted(copy_of, names):
+    assert read_spec(copy_of("llama", architectures=names)) == read_spec(tiny_checkpoint("llama"))
+
+
+def test_attn_factor_is_ignored_as_in_transformers_with_one_warning(copy_of, caplog):
+    plain, folder = (copy_of("qwen3", rope_scaling=YARN | more) for more in ({}, {"attn_factor": 0.878}))
+    assert read_spec(folder) == read_spec(folder) == read_spec(plain)
+    [warning] = caplog.messages
+    assert "rope_scaling.attn_factor" in warning
+
+
+def test_an_adapter_beside_the_weights_is_not_silently_ignored(copy_of):
+    folder = copy_of("llama")
+    (folder / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    with pytest.raises(StartupError, match=r"adapter_config\.json .*merge_and_unload"):
+        read_spec(folder)
+
+
 def test_each_listed_end_token_stops_an_answer(copy_of):
     def answer(folder):
         with closing(tiny_engine("llama", model=str(folder))) as engine:
