@@ -5,16 +5,21 @@ import asyncio
 import logging
 import sys
 from collections.abc import Sequence
+from importlib import metadata
 from pathlib import Path
 
 from samebits.cluster.options.combined import OPTIONS, from_flags
 from samebits.cluster.options.fleet import FleetOptions
 from samebits.cluster.options.front import FrontOptions
 from samebits.deploy.bench import command as bench
-from samebits.deploy.cli.flags import add_flag, add_flags
+from samebits.deploy.cli.flags import add_flag, add_flags, add_vllm_flags
+from samebits.deploy.cli.words import plain_words, read_config
 from samebits.deploy.smoke.endpoint_flags import add_endpoint_arguments
 from samebits.errors import SamebitsError
+from samebits.kernels import arithmetic
 from samebits.workers.config import EngineConfig
+
+_MODEL_HELP = "a Hugging Face name or a folder"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -34,25 +39,68 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="samebits", description="LLM serving that gives the same bits for the same request."
     )
+    parser.add_argument("--version", action="version", version=_version())
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, summary, add_arguments, run in COMMANDS:
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         command.set_defaults(run=run, failure=1)
         add_arguments(command)
-    return parser.parse_args([_hyphenated(word) for word in argv])
+        if "--tensor-parallel-size" in command._option_string_actions:
+            add_vllm_flags(command)
+    words = plain_words(argv)
+    chosen = commands.choices.get(words[0]) if words else None
+    if chosen is None or "--config" not in chosen._option_string_actions:
+        return parser.parse_args(words)
+    configured_model, configured = _configured(chosen, words)
+    args = parser.parse_args([words[0], *configured, *words[1:]])  # the last of two flags wins
+    args.model = _model(chosen, args, configured_model)
+    return args
 
 
 def configure(args: argparse.Namespace) -> EngineConfig:
     return from_flags(args).engine
 
 
-def _hyphenated(word: str) -> str:
-    name, equals, value = word.partition("=")
-    return name.replace("_", "-") + equals + value if word.startswith("--") else word
+def _version() -> str:
+    try:
+        release = metadata.version("samebits")
+    except metadata.PackageNotFoundError:
+        release = "(not installed)"
+    return f"samebits {release}, arithmetic {arithmetic.VERSION}"
+
+
+def _configured(command: argparse.ArgumentParser, words: list[str]) -> tuple[str | None, list[str]]:
+    """The model and the flags of `--config`. They are read first, because they may be required ones."""
+    finder = argparse.ArgumentParser(prog=command.prog, add_help=False, allow_abbrev=False)
+    finder.add_argument("--config", type=Path, action="append", default=[])
+    if not (paths := finder.parse_known_args(words)[0].config):
+        return None, []
+    if len(paths) > 1:
+        command.error("give --config once")
+    try:
+        model, flags = read_config(paths[0], command)
+    except SamebitsError as error:
+        command.error(str(error))
+    return model, [*flags, f"--config={paths[0]}"]  # which keeps MODEL from joining a list of values
+
+
+def _model(command: argparse.ArgumentParser, args: argparse.Namespace, configured: str | None) -> str:
+    given = {model for model in (args.model, args.model_flag) if model is not None}
+    if len(given) > 1:
+        command.error(f"there are two models, {args.model} and --model {args.model_flag}")
+    names = getattr(args, "served_model_name", None) or []
+    if not given and configured is None and len(names) > 1:  # `--served-model-name NAME MODEL`
+        given.add(names.pop())
+    if (model := next(iter(given), configured)) is None:
+        command.error("the following arguments are required: MODEL")
+    return str(model)
 
 
 def _add_model_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a Hugging Face name or a folder")
+    add = parser.add_argument
+    add("model", nargs="?", metavar="MODEL", help=_MODEL_HELP)
+    add("--model", dest="model_flag", metavar="MODEL", help="another way to give MODEL")
+    add("--config", type=Path, metavar="FILE", help="a YAML file of flags; the command line wins over it")
     add_flags(parser, EngineConfig)
 
 
@@ -83,9 +131,10 @@ def _add_batch_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_replay_arguments(parser: argparse.ArgumentParser) -> None:
-    _add_model_arguments(parser)
     add = parser.add_argument
+    add("model", metavar="MODEL", help=_MODEL_HELP)
     add("receipts", type=Path, metavar="RECEIPTS", help="one receipt, response or batch answer a line")
+    add_flags(parser, EngineConfig)
     add_flag(parser, OPTIONS["skip_tokenizer_init"])
     add_flags(parser, FleetOptions)
     parser.set_defaults(failure=2)

@@ -3,6 +3,7 @@
 import argparse
 from collections.abc import Iterable, Sequence
 
+from samebits.cluster.options.combined import OPTIONS
 from samebits.deploy.cli.commands import COMMANDS
 from samebits.deploy.cli.flags import GROUPS, default_text
 from samebits.workers.options import SWITCH, Option, options_of, whole
@@ -19,7 +20,9 @@ An engine, protocol or cluster option has one name in three places:
 - an argument of the Ray Serve application: `max_num_seqs: 64`. It takes all but `ray_address`.
 
 A switch is `True` or `False` as a keyword, and `1` or `0` in an environment variable. An environment variable
-counts only where the option is not given. `N` is {whole().wanted}, unless its row says otherwise."""
+counts only where the option is not given. `N` is {whole().wanted}, unless its row says otherwise.
+
+[Coming from vLLM](vllm.md) says what happens to vLLM's other flags."""
 
 
 def page() -> str:
@@ -34,7 +37,7 @@ def page() -> str:
         parts += [
             f"## {title.capitalize()} options",
             f"Commands that take these: {', '.join(takers)}.",
-            _table(("flag", "default", "meaning"), map(_option_row, options)),
+            table(("flag", "default", "meaning"), (_option_row(OPTIONS[each.name]) for each in options)),
         ]
     for name, parser in parsers.items():
         taken = [options_of(holder) for holder in GROUPS if _takes(parser, options_of(holder))]
@@ -44,7 +47,7 @@ def page() -> str:
         parts += [
             f"## `samebits {name}`",
             " ".join(filter(None, [parser.description, parser.epilog])),
-            _table(("argument", "meaning"), map(_argument_row, own)),
+            table(("argument", "meaning"), map(_argument_row, own)),
         ]
     return "\n\n".join(parts)
 
@@ -69,7 +72,7 @@ def _argument_row(action: argparse.Action) -> tuple[str, ...]:
     return f"`{name}`", (action.help or "") % vars(action) + required
 
 
-def _table(heads: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+def table(heads: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     lines = [heads, ["---"] * len(heads), *rows]
     return "\n".join("| " + " | ".join(cell.replace("|", r"\|") for cell in line) + " |" for line in lines)
 

@@ -4,7 +4,7 @@ import logging
 import os
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Protocol, Self, cast
+from typing import TYPE_CHECKING, Any, Protocol, Self, TypedDict, cast
 
 from tqdm import tqdm
 
@@ -20,12 +20,20 @@ from samebits.errors import RequestError, SamebitsError
 from samebits.workers.messages import EngineInfo
 
 if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerFast
+
     from samebits.workers.checkpoints.named import NamedTensors
 
 logger = logging.getLogger(__name__)
 
 PromptInput = str | Mapping[str, Any]
 Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+class TokensPrompt(TypedDict):
+    """A prompt that is tokenized already."""
+
+    prompt_token_ids: list[int]
 
 
 class Host(Protocol):
@@ -70,7 +78,7 @@ class LLM:
         use_tqdm: bool = True,
         priority: Sequence[int] | None = None,
     ) -> list[RequestOutput]:
-        """A prompt is a string or `{"prompt_token_ids": [...]}`. Results come in the prompts' order.
+        """A prompt is a string or a `TokensPrompt`. Results come in the prompts' order.
 
         `priority` has a whole number for each prompt, and the lower runs first.
         """
@@ -103,6 +111,10 @@ class LLM:
             for conversation in conversations
         ]
         return self._answer(prompts, sampling_params, use_tqdm)
+
+    def get_tokenizer(self) -> "PreTrainedTokenizerFast":
+        """transformers' tokenizer for the model. Changing it changes nothing that this `LLM` does."""
+        return self._intake.need_tokenizer(None).pretrained
 
     def update_weights(self, weights: "str | os.PathLike[str] | NamedTensors") -> str | None:
         """From a checkpoint's folder, or from all or some of its tensors by name. Returns the fingerprint.

@@ -50,7 +50,8 @@ def test_arguments_from_a_command_line_get_their_types():
     [
         ({}, "`model`"),
         ({"model": "m", "tp": 2}, "no option `tp`"),
-        ({"model": "m", "max_model_len": "long"}, "`max_model_len` is malformed"),
+        ({"model": "m", "max_model_len": "long"}, "--max-model-len must be a whole number"),
+        ({"model": "m", "max_num_seqs": "many"}, "`max_num_seqs` is malformed"),
         ({"model": "m", "ray_address": "auto"}, "Leave `ray_address` out"),
     ],
 )

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from samebits import LLM, RequestError, SamebitsError, SamplingParams, StartupError
+from samebits.deploy.offline.llm import TokensPrompt
 from samebits.workers.engine import Engine
 from tests.support.answers import PROMPTS, fp32_bits, output_bits
 from tests.support.checkpoints import SMOLLM2, tiny_checkpoint
@@ -40,6 +41,18 @@ def test_chat_takes_one_conversation_or_several(llm):
     assert alone.outputs[0].text.endswith("Paris")
     several = llm.chat([question] * 2, greedy)
     assert [result.outputs[0].text for result in several] == [alone.outputs[0].text] * 2
+
+
+def test_the_tokenizer_makes_the_prompts_that_chat_does_and_is_the_callers_own(llm):
+    tokenizer, question = llm.get_tokenizer(), [{"role": "user", "content": "What is 12345 + 1?"}]
+    token_ids = tokenizer.apply_chat_template(question, add_generation_prompt=True)["input_ids"]
+    tokenizer(["a", "b c d"], padding=True, truncation=True, max_length=2)  # these settings stay in it
+    [chatted], [generated] = (
+        llm.chat(question, SEEDED),
+        llm.generate(TokensPrompt(prompt_token_ids=token_ids), SEEDED),
+    )
+    assert chatted.prompt_token_ids == token_ids
+    assert output_bits(chatted.outputs[0]) == output_bits(generated.outputs[0])
 
 
 def test_a_drawn_seed_gives_the_answer_again_and_scoring_gives_its_logprobs(llm):
