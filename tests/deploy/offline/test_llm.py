@@ -112,5 +112,7 @@ def test_without_a_tokenizer_and_after_closing():
 
 
 def test_an_unknown_option_is_named():
-    with pytest.raises(StartupError, match="`quantization`"):
+    with pytest.raises(StartupError, match="no option `colour`"):
+        LLM(SMOLLM2, colour="red")
+    with pytest.raises(StartupError, match="--quantization is not implemented"):
         LLM(SMOLLM2, quantization="awq")
