@@ -7,9 +7,12 @@ from samebits import moved
 
 if TYPE_CHECKING:
     from samebits.cluster.requests.params import SamplingParams, StructuredOutputsParams
+    from samebits.deploy.integrations.grpo import ExactGRPOTrainer as ExactGRPOTrainer
     from samebits.deploy.offline.llm import LLM
     from samebits.deploy.offline.outputs import CompletionOutput, Logprob, RequestOutput
     from samebits.errors import RequestError, SamebitsError, StartupError
+    from samebits.workers.training.exact import make_exact, served_weights
+    from samebits.workers.training.logprobs import token_logprobs
     from samebits.workers.training.model import TrainableModel
     from samebits.workers.training.packing import PackedBatch
 
@@ -17,6 +20,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "LLM": "deploy.offline.llm",
     "CompletionOutput": "deploy.offline.outputs",
+    "ExactGRPOTrainer": "deploy.integrations.grpo",
     "Logprob": "deploy.offline.outputs",
     "PackedBatch": "workers.training.packing",
     "RequestError": "errors",
@@ -26,7 +30,11 @@ _HOMES = {
     "StartupError": "errors",
     "StructuredOutputsParams": "cluster.requests.params",
     "TrainableModel": "workers.training.model",
+    "make_exact": "workers.training.exact",
+    "served_weights": "workers.training.exact",
+    "token_logprobs": "workers.training.logprobs",
 }
+# Without ExactGRPOTrainer, so that `import *` does not need TRL.
 __all__ = [
     "LLM",
     "CompletionOutput",
@@ -39,6 +47,9 @@ __all__ = [
     "StartupError",
     "StructuredOutputsParams",
     "TrainableModel",
+    "make_exact",
+    "served_weights",
+    "token_logprobs",
 ]
 
 

@@ -139,6 +139,21 @@ class Layer:
     mlp: Mlp | Mixture | SpreadMixture
     next_gain: Tensor  # the next layer's first, or the final one
 
+    def run_blocks(
+        self,
+        kernels: DecoderKernels[Any],
+        x: Tensor,
+        residual: Tensor,
+        attention: DecoderAttention,
+        spec: ModelSpec,
+        tensor: TensorParallel,
+    ) -> tuple[Tensor, Tensor]:
+        """From the normed input to the MLP's output, and the residual that it has yet to be added to."""
+        x = tensor.join(self.attend(kernels, x, attention))
+        x, residual = kernels.add_norm(x, residual, self.mlp_gain, spec.epsilon, spec.multipliers.residual)
+        x = self.mlp(kernels, x)
+        return x if isinstance(self.mlp, SpreadMixture) else tensor.join(x), residual
+
 
 def scale_rows(x: Tensor, factor: float) -> Tensor:
     return x.float().mul_(factor).bfloat16()
@@ -172,10 +187,7 @@ class Decoder:
             residual = self.scale_rows(residual, multipliers.embedding)
         x = kernels.norm(residual, self.first_gain, epsilon)
         for layer in self.layers:
-            x = tensor.join(layer.attend(kernels, x, attention))
-            x, residual = kernels.add_norm(x, residual, layer.mlp_gain, epsilon, multipliers.residual)
-            x = layer.mlp(kernels, x)
-            x = x if isinstance(layer.mlp, SpreadMixture) else tensor.join(x)
+            x, residual = layer.run_blocks(kernels, x, residual, attention, self.spec, tensor)
             x, residual = kernels.add_norm(x, residual, layer.next_gain, epsilon, multipliers.residual)
         if attention.faults is not None:
             tensor.join_faults_(attention.faults, len(token_ids))

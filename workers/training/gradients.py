@@ -80,6 +80,15 @@ def add_norm(
     return linearize(smooth, x, residual, gain)[1](grad, grad_total)
 
 
+def add_residual(grad: Tensor, x: Tensor, residual: Tensor, scale: float) -> Gradients:
+    return [grad if scale == 1 else grad * scale, grad]
+
+
+def merged(grad: Tensor, weight: Tensor, lora_a: Tensor, lora_b: Tensor, scale: float) -> Gradients:
+    wide = operand(grad)
+    return [grad, (operand(lora_b).mT @ wide).float() * scale, (wide @ operand(lora_a).mT).float() * scale]
+
+
 def route(grad: Tensor, logits: Tensor, ids: Tensor, routing: Routing) -> Gradients:
     """Only the weights have a gradient. The choice of experts is held fixed."""
 

@@ -49,6 +49,12 @@ def add_norm(
     return kernels_for(x).add_norm(x, residual, gain, epsilon, scale)
 
 
+@operator(_like_first, gradients.add_residual)
+def add_residual(x: Tensor, residual: Tensor, scale: float) -> Tensor:
+    """The sum of `add_norm`, for when the gain that follows is another module's."""
+    return residual + x if scale == 1 else x.float().mul_(scale).add_(residual).bfloat16()
+
+
 def _like_routes(logits: Tensor, bias: Tensor | None, top_k: int, *_: object) -> tuple[Tensor, Tensor]:
     shape = logits.shape[0], top_k
     return logits.new_empty(shape, dtype=torch.int32), logits.new_empty(shape)

@@ -54,7 +54,7 @@ class TrainableModel(nn.Module):
         folder = locate(os.fspath(model), weights=True)
         self._writer = CheckpointWriter(folder)
         stored, weights = open_checked(spec, folder, UNCUT, torch.device("cpu")), describe_weights(spec)
-        self._recipes = {name: Recipe.of(weight, stored) for name, weight in weights.items()}
+        self._recipes = {name: Recipe.of(weight, stored.place) for name, weight in weights.items()}
         self._served_as = {name: recipe.dtype for recipe in self._recipes.values() for name in recipe.names}
         for name, tensor in read_tensors(weights, stored, dtype, device).items():
             self._register(name, tensor)

@@ -63,7 +63,7 @@ def pack(
     scored_rows: list[int] = []
     temperatures: list[float] = []
     for index, (prompt, answer, heat) in enumerate(
-        zip(starts, ends, _temperatures(temperature, len(ends)), strict=True)
+        zip(starts, ends, resolve_temperatures(temperature, len(ends)), strict=True)
     ):
         if not prompt:
             raise RequestError(f"prompts[{index}] is empty. Give at least one token.", "prompts")
@@ -125,7 +125,7 @@ def _token_lists(param: str, given: object, spec: ModelSpec) -> list[list[int]]:
     return lists
 
 
-def _temperatures(given: object, count: int) -> list[float]:
+def resolve_temperatures(given: object, count: int) -> list[float]:
     given = _plain(given)
     wanted = "a number, or a list with one for each answer"
     values = (

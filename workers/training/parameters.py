@@ -1,6 +1,6 @@
 """A checkpoint's tensors as parameters, and the way from them to the weights that the decoder takes."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
@@ -28,11 +28,11 @@ class Recipe:
     dtype: torch.dtype
 
     @staticmethod
-    def of(weight: Weight, stored: StoredWeights) -> "Recipe":
+    def of(weight: Weight, place_of: Callable[[Rows], Place]) -> "Recipe":
         names: dict[str, int] = {}
         spans: list[list[int]] = []
         for part in weight.parts:
-            place = stored.place(part)
+            place = place_of(part)
             source, first = names.setdefault(place.name, len(names)), _first_row(place)
             start, stop, step = first + part.span.start, first + part.span.stop, part.span.step
             if spans and step == 1 and (spans[-1][0], *spans[-1][2:]) == (source, start, 1):
@@ -139,5 +139,9 @@ class ParameterReader:
 
     def _cast(self, name: str) -> Tensor:
         recipe = self._recipes[name]
-        values: Tensor = cast_rows([self._tensors[key] for key in recipe.names], recipe.spans, recipe.dtype)
+        sources = [self._tensors[key] for key in recipe.names]
+        values = _as_matrix(sources[0])
+        # A vector is always copied, for the wait in `cast_rows`. A matrix gets that wait as it is packed.
+        if sources[0].ndim == 1 or values.dtype != recipe.dtype or recipe.spans != (0, 0, len(values), 1):
+            values = cast_rows(sources, recipe.spans, recipe.dtype)
         return values if recipe.stack is None else values.view(recipe.stack, -1, values.shape[1])

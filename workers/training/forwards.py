@@ -1,0 +1,239 @@
+"""The forward methods that `make_exact` gives to a transformers model and to its modules.
+
+Each module that FSDP may shard is still called, and reads only its own parameters, so its hooks fire.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.modeling_outputs import MoeCausalLMOutputWithPast, MoeModelOutputWithPast
+from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
+from transformers.utils.generic import ModelOutput
+
+from samebits.errors import RequestError
+from samebits.kernels.interface import Routing
+from samebits.workers.models.load import _LayerLoader
+from samebits.workers.models.weights import EMBEDDING, HEAD
+from samebits.workers.parallel.shard import UNCUT
+from samebits.workers.parallel.tensor import ALONE
+from samebits.workers.training.adapters import is_wrapper, refuse
+from samebits.workers.training.attention import PackedAttention
+from samebits.workers.training.binding import Binding, as_it_is
+from samebits.workers.training.layers import TrainableKernels, add_residual, linear, norm, scale_rows
+from samebits.workers.training.logprobs import logprobs_and_entropy
+from samebits.workers.training.packing import resolve_temperatures
+from samebits.workers.training.padding import find_rows, kept_tokens, pad
+
+IGNORED = -100  # transformers' label for a token that is not scored
+
+
+@dataclass
+class LogprobsOutput(ModelOutput):
+    """`logprobs` and `entropy` are fp32 [batch, length - 1], for `labels[:, 1:]`, and 0 where ignored."""
+
+    logprobs: Tensor | None = None
+    entropy: Tensor | None = None
+    aux_loss: Tensor | None = None
+
+
+def install(model: Any, binding: Binding) -> None:
+    for index, layer in enumerate(model.model.layers):
+        if not hasattr(layer, "exact_binding"):
+            layer.__class__ = _exact_layer_class(type(layer))
+        layer.exact_binding, layer.exact_index = binding, index
+    _bound(model, _causal_lm, binding)
+    _bound(model.model, _backbone, binding)
+    _bound(model.model.norm, _final_norm, binding)
+    _bound(model.lm_head, _head, binding)
+
+
+@cache
+def _exact_layer_class(original: type) -> type:
+    """A subclass, because transformers checkpoints a class's `forward`. FSDP finds a layer by its name."""
+    return type(original.__name__, (original,), {"forward": _layer})
+
+
+def _bound(module: Any, forward: Callable[..., Any], binding: Binding) -> Any:
+    module.exact_binding, module.forward = binding, MethodType(forward, module)
+    return module
+
+
+def _current(module: Any, forward: Callable[..., Any], binding: Binding) -> Any:
+    """Since `install`, PEFT may have wrapped the module, and `train()` may have given it a Hub kernel."""
+    return (
+        module if getattr(module.forward, "__func__", None) is forward else _bound(module, forward, binding)
+    )
+
+
+def check_embeddings(model: Any, binding: Binding) -> None:
+    """The embedding keeps its own forward method, which only copies rows."""
+    embedding = model.model.embed_tokens
+    if binding.spec.tied_embeddings and (is_wrapper(embedding) or is_wrapper(model.lm_head)):
+        refuse("an adapter on a tied embed_tokens or lm_head", "Leave both out of the PEFT config.")
+    binding.tensor(embedding, EMBEDDING, depth=2, fetch=as_it_is)
+
+
+class _RecordingKernels(TrainableKernels):
+    def __init__(self) -> None:
+        self.router_logits: list[Tensor] = []
+
+    def route(self, logits: Tensor, routing: Routing, bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        self.router_logits.append(logits)
+        return super().route(logits, routing, bias)
+
+
+def _layer(self: Any, residual: Tensor, rotary: Tensor, positions: Tensor) -> tuple[Tensor, ...]:
+    """The next residual, as bf16 [rows, hidden], and then the router's logits if there are any."""
+    binding, index, kernels = self.exact_binding, self.exact_index, _RecordingKernels()
+    spec, reader = binding.spec, binding.layer_reader(self, index)
+    gain, residual = reader.vector(f"{index}.attention_gain"), residual.bfloat16()  # FSDP may widen it
+    layer = _LayerLoader(spec, reader, UNCUT, ALONE, None).layer(index, next_gain=gain)  # which is not used
+    attention = PackedAttention(binding.shape, rotary, positions)
+    x = norm(residual, gain, spec.epsilon)
+    x, residual = layer.run_blocks(kernels, x, residual, attention, spec, ALONE)
+    return add_residual(x, residual, spec.multipliers.residual), *kernels.router_logits
+
+
+def _final_norm(self: Any, hidden: Tensor) -> Tensor:
+    binding = self.exact_binding
+    gain = binding.reader(self, "model.norm.weight", "final_gain").vector("final_gain")
+    normed = norm(hidden.bfloat16().flatten(0, -2), gain, binding.spec.epsilon)
+    return normed.view(hidden.shape).to(self.weight.dtype)  # so that it suits a head of the user's own
+
+
+def _head(self: Any, hidden: Tensor, targets: Tensor | None = None, temperature: float = 1.0) -> Any:
+    """fp32 logits, before the model's multiplier. With `targets`, their logprobs and the entropy instead."""
+    binding = self.exact_binding
+    name = "embedding" if binding.spec.tied_embeddings else "head"
+    weight, rows = binding.reader(self, HEAD, name).matrix(name).values, hidden.bfloat16().flatten(0, -2)
+    if targets is None:
+        return linear(rows.contiguous(), weight, None, torch.float32).view(*hidden.shape[:-1], len(weight))
+    heats = None if temperature == 1 else torch.full_like(targets, temperature, dtype=torch.float32)
+    return logprobs_and_entropy(rows, weight, targets, heats, binding.spec.multipliers.logits)
+
+
+def _refuse_arguments(given: dict[str, Any], position_ids: Tensor | None) -> None:
+    for name in ("past_key_values", "cache"):  # transformers has renamed it
+        if given.get(name) is not None:
+            raise RequestError(
+                "An exact model keeps no KV cache. Sample with samebits.LLM, or pass use_cache=False.", name
+            )
+    if given.get("output_attentions"):
+        raise RequestError("An exact model cannot give output_attentions.", "output_attentions")
+    if given.get("cu_seq_lens_q") is not None and position_ids is None:
+        raise RequestError("Mark packed sequences with position_ids too.", "position_ids")
+
+
+def _asked(config: Any, given: dict[str, Any], name: str) -> bool:
+    return bool(getattr(config, name, False) if given.get(name) is None else given[name])
+
+
+def _backbone(
+    self: Any,
+    input_ids: Tensor | None = None,
+    attention_mask: Tensor | None = None,
+    position_ids: Tensor | None = None,
+    *,
+    inputs_embeds: Tensor | None = None,
+    **kwargs: Any,
+) -> Any:
+    binding = self.exact_binding
+    spec = binding.spec
+    _refuse_arguments(kwargs, position_ids)
+    if (input_ids is None) == (inputs_embeds is None):
+        raise RequestError("Give either input_ids or inputs_embeds.", "input_ids")
+    embedded = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
+    kept = kept_tokens(embedded, attention_mask)
+    places, positions = find_rows(kept, position_ids, spec.max_positions)
+    residual = embedded.flatten(0, 1).index_select(0, places).bfloat16()
+    if spec.multipliers.embedding != 1:
+        residual = scale_rows(residual, spec.multipliers.embedding)
+
+    all_states = _asked(self.config, kwargs, "output_hidden_states")
+    all_routers = _asked(self.config, kwargs, "output_router_logits")
+    rotary, states, routers = binding.rotary(residual.device), [], []
+    for layer in self.layers:
+        if all_states:
+            states.append(pad(residual, places, kept).to(embedded.dtype))
+        residual, *logits = layer(residual, rotary, positions)
+        if all_routers:
+            routers += [pad(each, places, kept).flatten(0, 1) for each in logits]
+    last = pad(_current(self.norm, _final_norm, binding)(residual), places, kept)
+    found: dict[str, Any] = {
+        "last_hidden_state": last,
+        "hidden_states": (*states, last) if all_states else None,
+        "router_logits": tuple(routers) or None,
+    }
+    return _as_asked(MoeModelOutputWithPast(**found), kwargs.get("return_dict"))
+
+
+def _as_asked(output: ModelOutput, return_dict: bool | None) -> Any:
+    return output.to_tuple() if return_dict is False else output
+
+
+def _causal_lm(
+    self: Any,
+    input_ids: Tensor | None = None,
+    attention_mask: Tensor | None = None,
+    position_ids: Tensor | None = None,
+    *,
+    inputs_embeds: Tensor | None = None,
+    labels: Tensor | None = None,
+    logits_to_keep: int | Tensor = 0,
+    logprobs_temperature: float | None = None,
+    return_dict: bool | None = None,
+    **kwargs: Any,
+) -> Any:
+    """transformers' own interface. With `logprobs_temperature`, it scores `labels` and holds no logits."""
+    binding = self.exact_binding
+    spec = binding.spec
+    check_embeddings(self, binding)
+    inner = self.model(input_ids, attention_mask, position_ids, inputs_embeds=inputs_embeds, **kwargs)
+    hidden, head = inner.last_hidden_state, _current(self.lm_head, _head, binding)
+    aux_loss: Any = None
+    if inner.router_logits is not None:
+        experts = spec.experts
+        aux_loss = load_balancing_loss_func(inner.router_logits, experts.count, experts.top_k, attention_mask)
+    if logprobs_temperature is not None:
+        scores = _score(head, hidden, labels, logprobs_temperature)
+        return _as_asked(
+            LogprobsOutput(logprobs=scores[0], entropy=scores[1], aux_loss=aux_loss), return_dict
+        )
+
+    logits = head(_kept_states(hidden, logits_to_keep))
+    if spec.multipliers.logits != 1:
+        logits = logits * spec.multipliers.logits
+    loss = None
+    if labels is not None:
+        loss = self.loss_function(logits=logits, labels=labels, vocab_size=spec.vocab_size, **kwargs)
+        if aux_loss is not None:
+            loss = loss + getattr(self, "router_aux_loss_coef", 0) * aux_loss
+    extras = {"hidden_states": inner.hidden_states, "router_logits": inner.router_logits}
+    output = MoeCausalLMOutputWithPast(loss=loss, aux_loss=aux_loss, logits=logits, **extras)
+    return _as_asked(output, return_dict)
+
+
+def _kept_states(hidden: Tensor, logits_to_keep: int | Tensor) -> Tensor:
+    if isinstance(logits_to_keep, int):
+        return hidden[:, -logits_to_keep:]
+    if logits_to_keep.ndim == 1:
+        return hidden[:, logits_to_keep]
+    if logits_to_keep.dtype == torch.bool:
+        return hidden[logits_to_keep]
+    return hidden.take_along_dim(logits_to_keep[..., None], dim=1)
+
+
+def _score(head: nn.Module, hidden: Tensor, labels: Tensor | None, temperature: float) -> list[Tensor]:
+    if labels is None or labels.shape != hidden.shape[:2]:
+        raise RequestError("logprobs_temperature needs labels with the shape of input_ids.", "labels")
+    targets = labels[:, 1:].to(hidden.device)
+    scored = targets != IGNORED
+    places = scored.flatten().nonzero()[:, 0]
+    [temperature] = resolve_temperatures(temperature, 1)
+    found = head(hidden[:, :-1].flatten(0, 1)[places], targets.flatten()[places], temperature)
+    return [pad(values, places, scored) for values in found]
