@@ -27,7 +27,7 @@ class GapLoggingTrainer(GRPOTrainer):
         return scores
 
     def _compute_loss(self, model: Any, inputs: dict[str, Any]) -> Any:
-        loss = super()._compute_loss(model, inputs)
+        loss = super()._compute_loss(model, inputs)  # type: ignore[no-untyped-call]
         # If answers outlast an optimizer step, TRL has scored them under the weights that gave them.
         trained = inputs.get("old_per_token_logps", self._latest_logprobs)
         sampled = inputs["completion_mask"] * inputs.get("tool_mask", 1) != 0

@@ -6,11 +6,11 @@ import os
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from samebits.deploy.integrations.gap import GapLoggingTrainer
 from samebits.deploy.integrations.samplers import LocalSampler, Sampler, ServerSampler
@@ -80,8 +80,7 @@ class ExactGRPOTrainer(GapLoggingTrainer):
         super().__init__(*arguments, **keywords)
         if self.is_deepspeed_enabled or (self.is_fsdp_enabled and not self.accelerator.is_fsdp2):
             raise StartupError("The weights cannot be gathered from DeepSpeed or FSDP1. Use FSDP2 or DDP.")
-        self._policy: Any = self.model
-        make_exact(self._policy)
+        self._policy = make_exact(cast(nn.Module, self.model))
         if self.ref_model is not None:  # so that the KL divergence starts at exactly 0 too
             make_exact(self.ref_model)
 

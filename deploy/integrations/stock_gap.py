@@ -18,8 +18,9 @@ class MeasuredGRPOTrainer(GapLoggingTrainer):
             steps.append((output.logits[:, -1].float() / self.temperature).log_softmax(-1))
 
         policy: Any = self.model
+        generate: Any = super()._generate_single_turn
         with getattr(policy, "get_base_model", lambda: policy)().register_forward_hook(keep):
-            answers, _, mask = super()._generate_single_turn(*arguments, **keywords)
+            answers, _, mask = generate(*arguments, **keywords)
         logprobs = [
             torch.stack([table[row, token] for table, token in zip(steps, answer, strict=False)]).tolist()
             for row, answer in enumerate(answers)

@@ -59,7 +59,8 @@ def served_tensor(module: nn.Module, attribute: str, name: str, fetch: Fetch) ->
     weight = served_tensor(module.base_layer, attribute, name, fetch)
     if adapter is None:
         return weight
-    lora_a, lora_b = (fetch(factor[adapter].weight, name) for factor in (module.lora_A, module.lora_B))
+    factors: tuple[Any, Any] = module.lora_A[adapter], module.lora_B[adapter]
+    lora_a, lora_b = (fetch(factor.weight, name) for factor in factors)
     if weight.ndim == 3:  # PEFT orders A's rows by expert, and B's columns by rank
         lora_a = lora_a.view(len(weight), -1, lora_a.shape[1])
         lora_b = lora_b.view(len(lora_b), -1, len(weight)).permute(2, 0, 1)

@@ -3,7 +3,7 @@
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -24,9 +24,10 @@ from samebits.workers.training.parameters import ParameterReader, Recipe
 
 
 def write_config(config: Any, folder: Path) -> None:
-    """The config.json of a model as it is in memory, where its weights are never quantised."""
+    """The config.json of a model as it is in memory."""
     plain = config.to_dict()
-    plain.pop("quantization_config", None)
+    for key in ("architectures", "quantization_config"):  # they describe the files that it came from
+        plain.pop(key, None)
     type(config).from_dict(plain).to_json_file(folder / CONFIG)
 
 
@@ -51,7 +52,8 @@ def _unsharded(tensor: Tensor, name: str) -> Tensor:
 
 def _gathered(tensor: Tensor, name: str) -> Tensor:
     if isinstance(tensor, DTensor):
-        tensor = tensor.to(tensor.device_mesh.device_type).full_tensor()  # FSDP may have offloaded it
+        sharded = cast(DTensor, tensor.to(tensor.device_mesh.device_type))  # FSDP may have offloaded it
+        tensor = sharded.full_tensor()
     return as_it_is(tensor, name)
 
 

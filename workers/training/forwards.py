@@ -5,7 +5,7 @@ Each module that FSDP may shard is still called, and reads only its own paramete
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from types import MethodType
 from typing import Any
 
@@ -42,14 +42,16 @@ class LogprobsOutput(ModelOutput):
 
 
 def install(model: Any, binding: Binding) -> None:
+    if getattr(model, "use_kernels", False):  # or `train()` would give the final norm a kernel from the Hub
+        model.use_kernels = False
     for index, layer in enumerate(model.model.layers):
         if not hasattr(layer, "exact_binding"):
-            layer.__class__ = _exact_layer_class(type(layer))
+            layer.__class__ = _exact_layer_class(layer.__class__)
         layer.exact_binding, layer.exact_index = binding, index
-    _bound(model, _causal_lm, binding)
-    _bound(model.model, _backbone, binding)
-    _bound(model.model.norm, _final_norm, binding)
-    _bound(model.lm_head, _head, binding)
+    for module, forward in ((model, _causal_lm), (model.model, _backbone)):
+        module.exact_binding, module.forward = binding, MethodType(forward, module)
+    for module, bare in ((model.model.norm, _final_norm), (model.lm_head, _head)):
+        module.forward = partial(bare, module, binding)
 
 
 @cache
@@ -58,16 +60,11 @@ def _exact_layer_class(original: type) -> type:
     return type(original.__name__, (original,), {"forward": _layer})
 
 
-def _bound(module: Any, forward: Callable[..., Any], binding: Binding) -> Any:
-    module.exact_binding, module.forward = binding, MethodType(forward, module)
-    return module
-
-
 def _current(module: Any, forward: Callable[..., Any], binding: Binding) -> Any:
-    """Since `install`, PEFT may have wrapped the module, and `train()` may have given it a Hub kernel."""
-    return (
-        module if getattr(module.forward, "__func__", None) is forward else _bound(module, forward, binding)
-    )
+    """Since `install`, PEFT may have put a wrapper in the module's place."""
+    if not (isinstance(module.forward, partial) and module.forward.func is forward):
+        module.forward = partial(forward, module, binding)  # torch.compile cannot make a MethodType
+    return module
 
 
 def check_embeddings(model: Any, binding: Binding) -> None:
@@ -99,16 +96,16 @@ def _layer(self: Any, residual: Tensor, rotary: Tensor, positions: Tensor) -> tu
     return add_residual(x, residual, spec.multipliers.residual), *kernels.router_logits
 
 
-def _final_norm(self: Any, hidden: Tensor) -> Tensor:
-    binding = self.exact_binding
+def _final_norm(self: Any, binding: Binding, hidden: Tensor) -> Tensor:
     gain = binding.reader(self, "model.norm.weight", "final_gain").vector("final_gain")
     normed = norm(hidden.bfloat16().flatten(0, -2), gain, binding.spec.epsilon)
     return normed.view(hidden.shape).to(self.weight.dtype)  # so that it suits a head of the user's own
 
 
-def _head(self: Any, hidden: Tensor, targets: Tensor | None = None, temperature: float = 1.0) -> Any:
+def _head(
+    self: Any, binding: Binding, hidden: Tensor, targets: Tensor | None = None, temperature: float = 1.0
+) -> Any:
     """fp32 logits, before the model's multiplier. With `targets`, their logprobs and the entropy instead."""
-    binding = self.exact_binding
     name = "embedding" if binding.spec.tied_embeddings else "head"
     weight, rows = binding.reader(self, HEAD, name).matrix(name).values, hidden.bfloat16().flatten(0, -2)
     if targets is None:

@@ -51,7 +51,8 @@ def _logits(
     matrix = kernels.pack(head)
     for rows in _slices(len(hidden)):
         logits = head_logits(kernels, hidden[rows], matrix, scale)
-        yield rows, _tempered(logits, None if temperatures is None else temperatures[rows])
+        logits = _tempered(logits, None if temperatures is None else temperatures[rows])
+        yield rows, logits
 
 
 @operator(lambda grad, _, hidden, head, *__: (hidden.new_empty(hidden.shape), head.new_empty(head.shape)))

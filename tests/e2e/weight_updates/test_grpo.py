@@ -43,8 +43,8 @@ def on_two_ranks(family, url, folder, modes):
 @pytest.mark.parametrize(
     ("family", "modes"),
     [
-        ("qwen2", ["fsdp", "fsdp-bf16", "fsdp-bf16-lora", "ddp"]),
-        ("deepseek_v3", ["fsdp", "fsdp-bf16-ends", "ddp-lora"]),
+        ("qwen2", ["ddp", "fsdp", "fsdp-bf16-ends", "fsdp-bf16-lora"]),
+        ("deepseek_v3", ["ddp", "fsdp", "fsdp-bf16-ends", "ddp-lora"]),
     ],
     ids=["dense", "experts"],
 )
@@ -57,6 +57,8 @@ def test_two_ranks_have_no_gap_against_a_server_of_two(family, modes, tmp_path):
     for mode in modes:
         assert first[mode]["gaps"] == [0, 0]
         assert first[mode]["changed"]
+        if "lora" not in mode:  # the first step's answers are the same, and so are its averaged gradients
+            assert first[mode]["first_norm"] == pytest.approx(first["ddp"]["first_norm"], rel=0.01)
         assert first[mode]["sharded"] == ("fsdp" in mode)
         assert (first[mode]["wrapper"] == "DistributedDataParallel") == ("ddp" in mode)
         assert len(list((tmp_path / mode / "_served").iterdir())) == 1
