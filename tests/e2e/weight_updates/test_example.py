@@ -1,3 +1,4 @@
+import json
 import os
 import subprocess
 import sys
@@ -6,6 +7,7 @@ import pytest
 
 from samebits.workers.checkpoints.locate import locate
 from tests.support.checkpoints import SMOLLM2
+from tests.support.documented import run
 from tests.support.server import ENVIRONMENT, PATIENCE, REPOSITORY, Server
 
 pytest.importorskip("ray")
@@ -30,3 +32,15 @@ def test_the_example_has_no_gap_at_any_step_against_three_ranks(tmp_path):
     assert all(0 < float(gap) < 1 for gap in usual)
     assert len(set(fingerprints)) == 5
     assert float(rewards[-1]) > float(rewards[0])
+
+
+@pytest.mark.slow
+def test_the_grpo_example_writes_no_gap_for_samebits_and_one_for_stock_trl(tmp_path):
+    pytest.importorskip("trl")
+    small = ["--model", locate(SMOLLM2, weights=True), "--steps", "1", "--prompts", "1", "--tokens", "12"]
+    status, output = run([sys.executable, "examples/grpo.py", *small, "--json", tmp_path / "grpo.json"])
+    assert status == 0, output
+    results = json.loads((tmp_path / "grpo.json").read_text())
+    print(results)
+    [ours], [theirs] = (results[name]["steps"] for name in ("samebits", "trl"))
+    assert ours["gap"] == 0 < theirs["gap"] < 1
