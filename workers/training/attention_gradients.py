@@ -1,12 +1,14 @@
-"""The backward pass of attention, in stock fp32 torch. It recomputes the scores, a few rows at a time."""
+"""The backward pass of attention, in stock torch. It recomputes the scores, and never holds them all."""
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from samebits.workers.training.gradients import linearize, rms
 from samebits.workers.training.registration import Gradients, operator
 
-QUERY_ROWS = 256  # how many rows of scores exist at once
+QUERY_ROWS = 256  # how many rows of scores exist at once, without FlashAttention
+_FLASH_SIZES = range(8, 193, 8)  # the head sizes that its backward pass takes on every GPU
 
 
 def attend_heads(
@@ -66,11 +68,11 @@ def attend_latents(
 
 
 def _angles(rotary: Tensor, positions: Tensor) -> Tensor:
-    return rotary.index_select(0, positions.to(rotary.device)).view(torch.float32)
+    return rotary.index_select(0, positions.to(rotary.device, non_blocking=True)).view(torch.float32)
 
 
 def _turn(x: Tensor, angles: Tensor) -> Tensor:
-    (low, high), (cos, sin) = x.chunk(2, dim=-1), angles.chunk(2, dim=1)
+    (low, high), (cos, sin) = x.chunk(2, dim=-1), angles.to(x.dtype).chunk(2, dim=1)
     return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
 
 
@@ -80,6 +82,36 @@ def mix_backward(
     grad: Tensor, queries: Tensor, keys: Tensor, values: Tensor, positions: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Of softmax(queries . keys) . values, causal within each sequence. Each is [rows, its heads, size]."""
+    if keys.is_cuda and keys.shape[2] in _FLASH_SIZES and values.shape[2] <= keys.shape[2]:
+        found = by_flash_attention(grad, queries, keys, values, positions)
+    else:
+        found = by_slices(grad, queries.float(), keys.float(), values.float(), positions)
+    grad_queries, grad_keys, grad_values = (x.to(keys.dtype).contiguous() for x in found)
+    return grad_queries, grad_keys, grad_values
+
+
+def by_flash_attention(
+    grad: Tensor, queries: Tensor, keys: Tensor, values: Tensor, positions: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """In bf16, by torch's own kernels for packed sequences. Autograd is off within an operator."""
+    on_host, value_size = positions.cpu(), values.shape[2]
+    bounds = functional.pad((on_host == 0).nonzero()[:, 0], (0, 1), value=len(on_host))
+    bounds, longest = bounds.int().to(keys.device, non_blocking=True), int(on_host.max()) + 1
+    grad = grad.reshape(len(grad), -1, value_size)
+    if missing := keys.shape[2] - value_size:  # the kernels take one size, and MLA's values are narrower
+        grad, values = functional.pad(grad, (0, missing)), functional.pad(values, (0, missing))
+    grad, *inputs = (x.contiguous() for x in (grad, queries, keys, values))
+    layout = (bounds, bounds, longest, longest, 0.0, True)  # no dropout, and causal
+    aten = torch.ops.aten
+    mixed, log_sums, *random_state, _ = aten._flash_attention_forward(*inputs, *layout, False, scale=1.0)
+    found = aten._flash_attention_backward(grad, *inputs, mixed, log_sums, *layout, *random_state, scale=1.0)
+    return found[0], found[1], found[2][..., :value_size]
+
+
+def by_slices(
+    grad: Tensor, queries: Tensor, keys: Tensor, values: Tensor, positions: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """In fp32, a few query rows at a time."""
     grad_queries, grad_keys, grad_values = (x.new_zeros(x.shape) for x in (queries, keys, values))
     count, kv_heads, _ = keys.shape
     rows = torch.arange(count, device=keys.device)

@@ -1,7 +1,7 @@
 """The backward pass of the layers, in stock torch. It takes each rounding for the identity.
 
-Most gradients come from autograd, through a smooth fp32 form of the kernel. Autograd rounds them to the type
-of their argument.
+Most gradients come from autograd, through a smooth form of the kernel, in fp32 on a CPU and in bf16 on a GPU.
+Autograd rounds them to the type of their argument.
 """
 
 from collections.abc import Callable, Sequence
@@ -18,14 +18,19 @@ from samebits.workers.training.registration import Gradients, operator
 def linearize(
     smooth: Callable[..., Sequence[Tensor]], *arguments: Tensor | None
 ) -> tuple[list[Tensor], Callable[..., Gradients]]:
-    """The outputs of `smooth` in fp32, and a function from their gradients to those of the arguments."""
-    leaves = [None if x is None else x.detach().float().requires_grad_() for x in arguments]
+    """The outputs of `smooth`, and a function from their gradients to those of the arguments."""
+
+    def as_leaf(x: Tensor) -> Tensor:
+        return (x if x.dtype == torch.float32 else operand(x)).detach().requires_grad_()
+
+    leaves = [None if x is None else as_leaf(x) for x in arguments]
     with torch.enable_grad():
         outputs = smooth(*leaves)
 
     def pull_back(*grads: Tensor) -> Gradients:
         present = [leaf for leaf in leaves if leaf is not None]
-        found = iter(torch.autograd.grad(outputs, present, [grad.float() for grad in grads]))
+        typed = [grad.to(output.dtype) for grad, output in zip(grads, outputs, strict=True)]
+        found = iter(torch.autograd.grad(outputs, present, typed))
         return [None if leaf is None else next(found) for leaf in leaves]
 
     return [output.detach() for output in outputs], pull_back
@@ -37,7 +42,7 @@ def operand(x: Tensor) -> Tensor:
 
 
 def rms(x: Tensor, gain: Tensor, epsilon: float) -> Tensor:
-    return x * (x.square().mean(-1, keepdim=True) + epsilon).rsqrt() * gain
+    return functional.rms_norm(x, gain.shape, gain, epsilon)
 
 
 def take_rows(grad: Tensor, table: Tensor, ids: Tensor) -> Gradients:
@@ -59,7 +64,7 @@ def gated_linear(grad: Tensor, x: Tensor, weight: Tensor) -> Gradients:
 def _product(grad: Tensor, x: Tensor, weight: Tensor, *, gated: bool) -> tuple[Tensor, Tensor]:
     x, weight = operand(x), operand(weight)
     if gated:
-        gate, up = (x @ weight.T).float().chunk(2, dim=-1)
+        gate, up = (x @ weight.T).chunk(2, dim=-1)
         grad_gate = torch.ops.aten.silu_backward(grad * up, gate)
         grad = torch.cat([grad_gate, grad * functional.silu(gate)], dim=-1)
     grad = operand(grad)
@@ -74,7 +79,7 @@ def add_norm(
     grad: Tensor, grad_total: Tensor, x: Tensor, residual: Tensor, gain: Tensor, epsilon: float, scale: float
 ) -> Gradients:
     def smooth(x: Tensor, residual: Tensor, gain: Tensor) -> list[Tensor]:
-        total = residual + x * scale
+        total = torch.add(residual, x, alpha=scale)
         return [rms(total, gain, epsilon), total]
 
     return linearize(smooth, x, residual, gain)[1](grad, grad_total)

@@ -94,10 +94,24 @@ def test_gradients_agree_with_transformers(family):
     assert worst_error(family) <= TOLERANCE
 
 
-def test_they_agree_with_the_bf16_products_of_a_gpu_too(monkeypatch):
+@pytest.mark.parametrize("family", ["qwen3", "deepseek_v3"])
+def test_they_agree_with_the_bf16_arithmetic_of_a_gpu_too(family, monkeypatch):
     for module in (gradients, logprobs):
         monkeypatch.setattr(module, "operand", torch.Tensor.bfloat16)
-    assert worst_error("deepseek_v3") <= TOLERANCE
+    assert worst_error(family) <= TOLERANCE
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("kv_heads", "key_size", "value_size"), [(2, 128, 128), (8, 192, 128), (8, 32, 32)])
+def test_flash_attention_gives_the_gradients_of_the_fp32_slices(kv_heads, key_size, value_size):
+    positions = torch.cat([torch.arange(length, dtype=torch.int32) for length in (300, 1, 77)])
+    shapes = [(8 * value_size,), (8, key_size), (kv_heads, key_size), (kv_heads, value_size)]
+    torch.manual_seed(0)
+    given = [torch.randn(len(positions), *shape, device="cuda").bfloat16() / 2 for shape in shapes]
+    found = attention_gradients.by_flash_attention(*given, positions)
+    expected = attention_gradients.by_slices(*(x.float() for x in given), positions)
+    for ours, its in zip(found, expected, strict=True):
+        assert (ours - its).norm() <= 0.02 * its.norm()
 
 
 def _turned_back(x, angles, turn=attention_gradients._turn):
