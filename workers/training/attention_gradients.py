@@ -57,10 +57,14 @@ def attend_latents(
     ) -> list[Tensor]:
         latent = rms(latents[:, :latent_size], gain, epsilon)
         turned_key = _turn(latents[:, None, latent_size:], angles).expand(-1, heads, -1)
+        # Not einsum, whose batched product inductor cannot lower while the number of rows is unknown.
+        plain_keys, values = (
+            torch.unflatten(latent @ up.flatten(0, 1).T, 1, (heads, -1)) for up in (key_up.mT, value_up)
+        )
         return [
             torch.cat([queries[..., :plain_size], _turn(queries[..., plain_size:], angles)], dim=-1) * scale,
-            torch.cat([torch.einsum("tl,hlp->thp", latent, key_up), turned_key], dim=-1),
-            torch.einsum("tl,hvl->thv", latent, value_up),
+            torch.cat([plain_keys, turned_key], dim=-1),
+            values,
         ]
 
     (scaled, keys, values), pull_back = linearize(smooth, queries, latents, gain, key_up, value_up)
