@@ -19,6 +19,7 @@ run: $(INSTALLED)
 
 docs: $(INSTALLED)
 	$(PYTHON) -m samebits.deploy.cli.reference > docs/reference/options.md
+	$(PYTHON) -m samebits.deploy.cli.vllm_reference > docs/reference/vllm.md
 
 lint: $(INSTALLED)
 	$(PYTHON) -m ruff check

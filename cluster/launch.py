@@ -9,10 +9,10 @@ from samebits.cluster.fleet.control import Control
 from samebits.cluster.fleet.supervisor import Supervisor
 from samebits.cluster.http.frontend import Frontend
 from samebits.cluster.options.combined import Options
-from samebits.cluster.requests.intake import Intake, load_intake
+from samebits.cluster.requests.intake import Intake
+from samebits.cluster.requests.loading import read_model
 from samebits.cluster.routing.router import Router
-from samebits.workers.models.description import ModelDescription, describe_model
-from samebits.workers.models.layouts import check_layout
+from samebits.workers.models.description import ModelDescription
 from samebits.workers.progress import progress
 
 logger = logging.getLogger(__name__)
@@ -29,9 +29,7 @@ def prepare(options: Options) -> Prepared:
     """Needs no Ray, so what can be refused is refused quickly, and a download shows its progress here."""
     config = options.engine
     progress.begin("Reading the model's configuration and tokenizer")
-    description = describe_model(config)
-    check_layout(config, description.spec)
-    intake = load_intake(str(description.folder), options.front)
+    description, intake = read_model(options)
     if config.load_format != "dummy":
         description.locate_weights()
     return Prepared(options, description, intake)

@@ -8,7 +8,7 @@ from samebits import moved
 if TYPE_CHECKING:
     from samebits.cluster.requests.params import SamplingParams, StructuredOutputsParams
     from samebits.deploy.integrations.grpo import ExactGRPOTrainer as ExactGRPOTrainer
-    from samebits.deploy.offline.llm import LLM
+    from samebits.deploy.offline.llm import LLM, TokensPrompt
     from samebits.deploy.offline.outputs import CompletionOutput, Logprob, RequestOutput
     from samebits.errors import RequestError, SamebitsError, StartupError
     from samebits.workers.training.exact import make_exact, served_weights
@@ -29,6 +29,7 @@ _HOMES = {
     "SamplingParams": "cluster.requests.params",
     "StartupError": "errors",
     "StructuredOutputsParams": "cluster.requests.params",
+    "TokensPrompt": "deploy.offline.llm",
     "TrainableModel": "workers.training.model",
     "make_exact": "workers.training.exact",
     "served_weights": "workers.training.exact",
@@ -46,6 +47,7 @@ __all__ = [
     "SamplingParams",
     "StartupError",
     "StructuredOutputsParams",
+    "TokensPrompt",
     "TrainableModel",
     "make_exact",
     "served_weights",

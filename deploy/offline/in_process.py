@@ -8,19 +8,17 @@ from contextlib import contextmanager
 
 from samebits.cluster.options.combined import Options
 from samebits.cluster.requests.answer import Answer
-from samebits.cluster.requests.intake import load_intake
+from samebits.cluster.requests.loading import read_model
 from samebits.errors import SamebitsError
 from samebits.workers.checkpoints.locate import checkpoint_at
 from samebits.workers.checkpoints.named import NamedTensors, on_host
 from samebits.workers.engine import Engine
 from samebits.workers.garbage import rare_collections
-from samebits.workers.models.description import describe_model
 
 
 class InProcess:
     def __init__(self, options: Options) -> None:
-        description = describe_model(options.engine)
-        self.intake = load_intake(str(description.folder), options.front)
+        description, self.intake = read_model(options)
         self._engine = Engine(options.engine, description=description)
         self.info = self._engine.info
         self._intact = True  # false once a write of weights has broken off

@@ -13,6 +13,7 @@ from tqdm import tqdm
 from samebits.cluster.options.combined import Options
 from samebits.cluster.receipts.receipt import Receipt, why_no_receipts
 from samebits.cluster.requests.answer import Answer
+from samebits.cluster.text.pretrained import has_tokenizer
 from samebits.deploy.offline.llm import open_host
 from samebits.deploy.replay import verification
 from samebits.deploy.replay.reading import read_entries
@@ -87,7 +88,7 @@ def _fitted(options: Options, receipts: list[Receipt]) -> Options:
     """In the receipts' mode, with a context that holds the longest, and a tokenizer if the model has one."""
     model = describe_model(options.engine)
     longest = min(max(_SHORTEST_CONTEXT, *map(verification.length, receipts)), model.spec.max_positions)
-    no_text = options.front.skip_tokenizer_init or model.tokenizer_json is None
+    no_text = options.front.skip_tokenizer_init or not has_tokenizer(model.folder)
     return options._replace(
         engine=replace(
             options.engine,

@@ -1,7 +1,7 @@
 """Record answers on a GPU, for tests/golden to recompute on any machine.
 
 python -m tests.support.record_answers tests/golden/answers [NAMES...]
-python -m tests.support.record_answers tests/golden/groups --groups [NAMES...]
+python -m tests.support.record_answers tests/golden/groups [NAMES...] --groups
 """
 
 import argparse

@@ -87,7 +87,7 @@ def build_decoder(
     head = embedding if spec.tied_embeddings else reader.matrix("head")
     gains = [reader.vector(f"{layer}.attention_gain") for layer in range(spec.layers)]
     gains.append(reader.vector("final_gain"))
-    loader = _LayerLoader(spec, reader, shard, tensor, exchange)
+    loader = LayerLoader(spec, reader, shard, tensor, exchange)
     layers = tuple(loader.layer(layer, gains[layer + 1]) for layer in range(spec.layers))
     return Decoder(spec, kernels, embedding, gains[0], layers, head, tensor)
 
@@ -154,7 +154,7 @@ def _same_rows(stored: StoredWeights, first: Rows, second: Rows) -> bool:
 
 
 @dataclass(frozen=True)
-class _LayerLoader:
+class LayerLoader:
     spec: ModelSpec
     reader: DecoderWeights
     shard: Shard

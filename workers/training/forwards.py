@@ -17,7 +17,7 @@ from transformers.utils.generic import ModelOutput
 
 from samebits.errors import RequestError
 from samebits.kernels.interface import Routing
-from samebits.workers.models.load import _LayerLoader
+from samebits.workers.models.load import LayerLoader
 from samebits.workers.models.weights import EMBEDDING, HEAD
 from samebits.workers.parallel.shard import UNCUT
 from samebits.workers.parallel.tensor import ALONE
@@ -89,7 +89,7 @@ def _layer(self: Any, residual: Tensor, rotary: Tensor, positions: Tensor) -> tu
     binding, index, kernels = self.exact_binding, self.exact_index, _RecordingKernels()
     spec, reader = binding.spec, binding.layer_reader(self, index)
     gain, residual = reader.vector(f"{index}.attention_gain"), residual.bfloat16()  # FSDP may widen it
-    layer = _LayerLoader(spec, reader, UNCUT, ALONE, None).layer(index, next_gain=gain)  # which is not used
+    layer = LayerLoader(spec, reader, UNCUT, ALONE, None).layer(index, next_gain=gain)  # which is not used
     attention = PackedAttention(binding.shape, rotary, positions)
     x = norm(residual, gain, spec.epsilon)
     x, residual = layer.run_blocks(kernels, x, residual, attention, spec, ALONE)

@@ -1,0 +1,17 @@
+"""Reading a model's small files once, for the front and for its workers."""
+
+from dataclasses import replace
+
+from samebits.cluster.options.combined import Options
+from samebits.cluster.requests.intake import Intake
+from samebits.workers.models.description import ModelDescription, describe_model
+from samebits.workers.models.layouts import check_layout
+
+
+def read_model(options: Options) -> tuple[ModelDescription, Intake]:
+    description = describe_model(options.engine)
+    check_layout(options.engine, description.spec)
+    intake = Intake(description.folder, options.front)
+    if description.tokenizer_json is None and intake.tokenizer:  # it was built from vocab.json
+        description = replace(description, tokenizer_json=intake.tokenizer.serialized)
+    return description, intake
