@@ -19,11 +19,13 @@ class Range(NamedTuple):
     def holds(self, value: Any) -> bool:
         if value is None:
             return self.optional
-        if isinstance(value, bool) or not isinstance(value, Integral if self.whole else Real):
-            return False
-        # numpy would round a bound to a narrow float's precision.
-        number = int(value) if isinstance(value, Integral) else float(value)
-        return (self.low < number if self.above else self.low <= number) and number <= self.high
+        # Asking the abstract classes is slow, and a burst of requests waits for it.
+        if not (type(value) is int or (type(value) is float and not self.whole)):
+            if isinstance(value, bool) or not isinstance(value, Integral if self.whole else Real):
+                return False
+            # numpy would round a bound to a narrow float's precision.
+            value = int(value) if isinstance(value, Integral) else float(value)
+        return bool((self.low < value if self.above else self.low <= value) and value <= self.high)
 
     def __str__(self) -> str:
         """Completes "must be"."""

@@ -115,7 +115,6 @@ _REFUSED = {
     "The configuration is the model's config.json, so edit a copy of its folder.": """
         config-format=auto|hf disable-sliding-window hf-config-path= hf-overrides= rope-scaling=
         rope-theta=""",
-    "Download the model with `hf download`, and give its folder.": "download-dir= revision=main",
     "Set `HF_TOKEN` instead.": "hf-token=true",
     "Give each request its own `seed`.": "seed=",
     "Models only generate text.": """

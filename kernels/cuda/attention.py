@@ -113,7 +113,7 @@ class _TritonPaged(PagedAttention):
         if self._prefilling:
             prefill = work.whole_jobs(layout, ~decoding, self._group, self._prefill.config.lanes)
 
-        phases = [work.longest_first(jobs) for jobs in (decode, prefill, shared)]
+        phases = [work.longest_first(jobs) if len(jobs) else jobs for jobs in (decode, prefill, shared)]
         tables_at = _HEADER + places.size
         members_at = tables_at + layout.blocks.size
         header, jobs_at = [], members_at + members.size
