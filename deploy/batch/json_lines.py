@@ -2,6 +2,7 @@
 
 import io
 import json
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -91,6 +92,8 @@ def _parse(text: str, rule: str) -> Json | Unreadable:
 def _without_repeats(pairs: list[tuple[str, Any]]) -> Json:
     fields: Json = {}
     for name, value in pairs:
+        if isinstance(value, float) and math.isnan(value):  # as pandas writes an empty cell
+            raise ValueError(f"{name!r} is NaN, which JSON does not have. Write null, or leave it out")
         if fields.setdefault(name, value) != value:
             raise ValueError(f"{name!r} is given twice")
     return fields

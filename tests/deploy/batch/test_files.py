@@ -123,6 +123,7 @@ BAD_LINES = {
     "`url` must": json.dumps(entry("url") | {"url": None}).encode(),
     "`body` must": json.dumps(entry("body") | {"body": "text"}).encode(),
     "given twice": b'{"custom_id": "a", "custom_id": "b"}',
+    "'temperature' is NaN": b'{"custom_id": "nan", "body": {"temperature": NaN}}',
     "cannot be read": b'{"a":' + b"[" * 20_000,
     "over 30,000": json.dumps(entry("long", "x" * 70_000)).encode(),
     "already used on line 1": json.dumps(entry("first", "other")).encode(),
