@@ -11,6 +11,7 @@ from typing import Any
 from samebits.cluster.assistant.turn import Part, Turn, schema_part
 from samebits.cluster.requests.limits import MAX_GRAMMAR_CHARACTERS, MAX_SCHEMA_DEPTH
 from samebits.cluster.requests.params import StructuredOutputsParams
+from samebits.cluster.requests.tagged_unions import with_required_tags
 from samebits.cluster.text.limits import at_most
 from samebits.cluster.text.tokenizer import Tokenizer
 from samebits.errors import RequestError, SamebitsError
@@ -18,6 +19,7 @@ from samebits.errors import RequestError, SamebitsError
 _CHECKER = Path(__file__).with_name("grammar_check.py")
 _CHECK_SECONDS = 20
 _PARAM = "structured_outputs"
+_MOST_RULES = 1998  # that llguidance's parser can choose between; its lexer has no such limit
 
 
 def build_grammar(
@@ -37,13 +39,17 @@ def build_grammar(
     if tokenizer is None:
         raise RequestError("Structured output needs a tokenizer. Leave out --skip-tokenizer-init.", param)
     at_most(MAX_GRAMMAR_CHARACTERS, len(spelled), "characters of schema or grammar", param)
+    grammar = turn.grammar(content, tokenizer.added_ids) or ""
     try:
         fault = _trial(spelled)
+        # Only after a fault, so that a schema that compiles keeps its grammar, and so its answers.
+        if fault and (tagged := with_required_tags(spelled)) != spelled:
+            fault, grammar = _trial(tagged), with_required_tags(grammar)
     except subprocess.TimeoutExpired:  # not remembered, since the machine may have been busy
         fault = f"it takes over {_CHECK_SECONDS} seconds to compile. Simplify it."
     if fault:
         raise RequestError(f"`{param}` cannot be enforced: {fault}", param)
-    return turn.grammar(content, tokenizer.added_ids)
+    return grammar
 
 
 def _content(wish: StructuredOutputsParams) -> Part:
@@ -60,8 +66,9 @@ def _content(wish: StructuredOutputsParams) -> Part:
         case [("json", schema)]:
             return schema_part(_schema(schema))
         case [("choice", [*choices])] if choices and all(isinstance(choice, str) for choice in choices):
-            spelled = (json.dumps(choice, ensure_ascii=False) for choice in choices)
-            return {"lark_grammar": "start: " + " | ".join(spelled)}
+            spelled = " | ".join(json.dumps(choice, ensure_ascii=False) for choice in choices)
+            many = len(set(choices)) > _MOST_RULES
+            return {"lark_grammar": f"start: CHOICE\nCHOICE: {spelled}" if many else f"start: {spelled}"}
         case [("regex" | "grammar" as kind, str(source))]:
             at_most(MAX_GRAMMAR_CHARACTERS, len(source), "characters", _PARAM)
             try:
