@@ -22,10 +22,12 @@ class CallFormat:
     between: str  # two calls
     section: tuple[str, ...] = ()  # the markers before the first call and after the last
     separators: tuple[str, ...] = ()  # the markers inside `head`
+    # If there are any, the calls are one JSON list after one of them, and `opener` is written just once.
+    list_openers: tuple[str, ...] = ()
 
     @property
     def markers(self) -> tuple[str, ...]:
-        return self.opener, self.closer, *self.section, *self.separators
+        return self.list_openers or (self.opener, self.closer, *self.section, *self.separators)
 
 
 def _deepseek(words: str) -> str:
@@ -49,11 +51,12 @@ def _deepseek_format(head: str, head_pattern: str, tail: str, between: str) -> C
     )
 
 
+_JSON_HEAD = re.compile(rf'\s*\{{\s*"name"\s*:\s*"({TOOL_NAME})"\s*,\s*"arguments"\s*:\s*(?=\{{)')
 CALL_FORMATS = {
     "hermes": CallFormat(  # Qwen2.5 and Qwen3
         opener="<tool_call>",
         head='\n{"name": "%s", "arguments": ',
-        head_pattern=re.compile(rf'\s*\{{\s*"name"\s*:\s*"({TOOL_NAME})"\s*,\s*"arguments"\s*:\s*(?=\{{)'),
+        head_pattern=_JSON_HEAD,
         tail="}\n",
         closer="</tool_call>",
         between="\n",
@@ -65,4 +68,13 @@ CALL_FORMATS = {
         "\n",
     ),
     "deepseek_v31": _deepseek_format(f"%s{_SEPARATOR}", rf"\s*({TOOL_NAME})\s*{_SEPARATOR}", "", ""),
+    "granite": CallFormat(  # Granite 3
+        opener="<tool_call>",
+        head='{"name": "%s", "arguments": ',
+        head_pattern=_JSON_HEAD,
+        tail="}",
+        closer="",
+        between=", ",
+        list_openers=("<tool_call>", "<|tool_call|>"),
+    ),
 }

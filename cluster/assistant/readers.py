@@ -168,6 +168,62 @@ class CallReader:
         self._space += text[len(words) :]
 
 
+class _ListReader(CallReader):
+    """For calls that are one JSON list. From where it stops being a list of calls, it stays content."""
+
+    def _text(self, last: bool) -> bool:
+        before, marker, self._held = _cut(self._held, self._form.list_openers, last)
+        self._say(before)
+        if marker:
+            self._unused_marker, self._read = marker, self._head
+        return marker is not None
+
+    def _head(self, last: bool) -> bool:
+        first = bool(self._unused_marker)
+        if not first and (end := re.match(r"\s*\]", self._held)):
+            self._held, self._read = self._held[end.end() :], self._text
+            return True
+        if start := re.match(r"\s*\[\s*" if first else r"\s*,\s*", self._held):
+            item = self._held[start.end() :]
+            if head := self._form.head_pattern.match(item):
+                self._begin(head[1], "")
+                self._held, self._depth, self._read = item[head.end() :], 0, self._arguments
+                return True
+            if call := _call_in_any_order(whole := _leading_json(item)):
+                self._begin(*call)
+                self._held = item[len(whole) :]
+                return True
+        return self._give_up(last)
+
+    def _tail(self, last: bool) -> bool:
+        if end := re.match(r"\s*\}", self._held):
+            self._held, self._read = self._held[end.end() :], self._head
+            return True
+        return self._give_up(last)
+
+    def _begin(self, name: str, arguments: str) -> None:
+        self._unused_marker = ""
+        super()._begin(name, arguments)
+
+    def _give_up(self, last: bool) -> bool:
+        if last:
+            self._say(self._unused_marker + self._held)
+            self._unused_marker = self._held = ""
+        return False
+
+
+def call_reader(form: CallFormat, parallel: bool = True) -> CallReader:
+    return (_ListReader if form.list_openers else CallReader)(form, parallel)
+
+
+def _leading_json(text: str) -> str:
+    """Empty unless the text starts with a whole value."""
+    try:
+        return text[: json.JSONDecoder().raw_decode(text)[1]]
+    except (ValueError, RecursionError):
+        return ""
+
+
 def _call_in_any_order(text: str) -> tuple[str, str] | None:
     try:
         call = json.loads(text)

@@ -68,7 +68,10 @@ def _calls(tools: ToolUse, lark: "_Lark") -> tuple[str, str]:
         for name, schema in tools.schemas.items()
     ]
     call = lark.rule(f"({' | '.join(each)}) {lark.text(form.tail + form.closer)}")
-    calls = f"{call} ({lark.text(form.between + form.opener)} {call})*" if tools.parallel else call
+    between = form.between if form.list_openers else form.between + form.opener
+    calls = f"{call} ({lark.text(between)} {call})*" if tools.parallel else call
+    if form.list_openers:
+        return form.opener, f'"[" {calls} "]"'
     if not form.section:
         return form.opener, calls
     return form.section[0], f"{lark.text(form.opener)} {calls} {lark.text(form.section[1])}"
