@@ -1,24 +1,27 @@
 """The routes."""
 
 import json
-from collections.abc import Callable
 from typing import Any
 
 from fastapi import APIRouter, FastAPI, Request, Response
-from msgspec.json import encode
 from prometheus_client import CONTENT_TYPE_LATEST
 
-from samebits.cluster.http import weights
+from samebits.cluster.http import costs, weights
 from samebits.cluster.http.auth import RequireKey
-from samebits.cluster.http.bodies import ChatBody, CompletionBody, DetokenizeBody, ForModel, TokenizeBody
+from samebits.cluster.http.bodies import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from samebits.cluster.http.body_limit import LimitBody
 from samebits.cluster.http.choices import Json
+from samebits.cluster.http.chunks import rows
 from samebits.cluster.http.errors import ERROR_SCHEMA, handle_errors
+from samebits.cluster.http.exchange import Exchange, OpenExchange
 from samebits.cluster.http.frontend import Frontend
-from samebits.cluster.http.generation import AdmissionLimit, Generation
+from samebits.cluster.http.generation import AdmissionLimit, Computation, Generation
+from samebits.cluster.http.uploads import BudgetedRoute
 from samebits.errors import RequestError
+from samebits.kernels import arithmetic
+from samebits.version import release
 
-routes = APIRouter(responses={"4XX": ERROR_SCHEMA, "5XX": ERROR_SCHEMA})
+routes = APIRouter(responses={"4XX": ERROR_SCHEMA, "5XX": ERROR_SCHEMA}, route_class=BudgetedRoute)
 _MAY_STREAM: dict[int | str, Any] = {200: {"content": {"text/event-stream": {}}}}
 
 
@@ -33,17 +36,19 @@ def create_app(frontend: Frontend) -> FastAPI:
     app.add_middleware(LimitBody, limit=frontend.front.max_body_bytes)
     if api_key := frontend.front.api_key:
         app.add_middleware(RequireKey, key=api_key)
+    count, log = frontend.metrics.count_response, frontend.front.enable_log_requests
+    app.add_middleware(OpenExchange, budget=frontend.budget, count=count, log=log)
     return app
 
 
 @routes.post("/v1/completions", responses=_MAY_STREAM)
 async def completions(body: CompletionBody, request: Request) -> Response:
-    return Generation(_frontend(request), request.app.state.admission, body, len(await request.body()))
+    return Generation(_frontend(request), request.app.state.admission, body)
 
 
 @routes.post("/v1/chat/completions", responses=_MAY_STREAM)
 async def chat_completions(body: ChatBody, request: Request) -> Response:
-    return Generation(_frontend(request), request.app.state.admission, body, len(await request.body()))
+    return Generation(_frontend(request), request.app.state.admission, body)
 
 
 @routes.get("/v1/models")
@@ -63,37 +68,42 @@ async def models(request: Request) -> Json:
 @routes.post("/tokenize")
 async def tokenize(body: TokenizeBody, request: Request) -> Response:
     frontend = _frontend(request)
-    intake = frontend.intake
+    frontend.check(body)
 
-    def work() -> Json:
-        if body.prompt is not None and body.messages is None:
-            tokens = intake.prompt(body.prompt, body.add_special_tokens is not False).token_ids
-        elif body.prompt is None and body.messages is not None:
-            tokens = body.chat_prompt(intake, body.messages).token_ids
-        else:
-            raise RequestError("Send either `prompt` or `messages`.", "prompt")
-        entry = intake.need_tokenizer("prompt").vocabulary_entry
+    async def compute(exchange: Exchange) -> Json:
+        [prompt] = await frontend.prompts(body, exchange)
+        tokens, entry = prompt.token_ids, frontend.intake.need_tokenizer("prompt").vocabulary_entry
         return {
             "count": len(tokens),
             "max_model_len": frontend.router.info.max_model_len,
             "tokens": tokens,
-            "token_strs": list(map(entry, tokens)) if body.return_token_strs else None,
+            "token_strs": rows(lambda ids: list(map(entry, ids)), tokens) if body.return_token_strs else None,
         }
 
-    return await _aside(request, body, work)
+    return Computation(frontend, request.app.state.admission, compute)
 
 
 @routes.post("/detokenize")
 async def detokenize(body: DetokenizeBody, request: Request) -> Response:
     frontend = _frontend(request)
+    frontend.check(body)
 
-    def work() -> Json:
+    def cost() -> int:
         size = frontend.router.info.vocab_size
         if not all(0 <= token_id < size for token_id in body.tokens):
             raise RequestError(f"This model's token ids are whole numbers from 0 to {size - 1}.", "tokens")
-        return {"prompt": frontend.intake.need_tokenizer("tokens").decode(body.tokens)}
+        return costs.of_detokenizing(body.tokens, frontend.intake.need_tokenizer("tokens"))
 
-    return await _aside(request, body, work)
+    async def compute(exchange: Exchange) -> Json:
+        account, before = exchange.account, exchange.account.size
+        await account.wait_for(before + await frontend.aside(cost, exchange), "Send fewer `tokens`", "tokens")
+        text = await frontend.aside(
+            lambda: frontend.intake.need_tokenizer("tokens").decode(body.tokens), exchange
+        )
+        account.resize(before + costs.of_prompt(text, 0, False))
+        return {"prompt": text}
+
+    return Computation(frontend, request.app.state.admission, compute)
 
 
 @routes.get("/tokenizer_info")
@@ -111,6 +121,11 @@ async def health(request: Request) -> Response:
     return Response()
 
 
+@routes.get("/version")
+async def version() -> Json:
+    return {"version": release(), "arithmetic": arithmetic.VERSION}
+
+
 @routes.get("/cluster")
 async def cluster(request: Request) -> Json:
     return _frontend(request).router.describe()
@@ -124,11 +139,3 @@ async def metrics(request: Request) -> Response:
 def _frontend(request: Request) -> Frontend:
     frontend: Frontend = request.app.state.frontend
     return frontend
-
-
-async def _aside(request: Request, body: ForModel, work: Callable[[], Json]) -> Response:
-    frontend = _frontend(request)
-    frontend.check(body)
-    with request.app.state.admission.admit(1):
-        encoded = await frontend.aside(lambda: encode(work()), len(await request.body()))
-    return Response(encoded, media_type="application/json")

@@ -5,11 +5,10 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, create_model, model_validator
 
-from samebits.cluster.requests.intake import Intake
+from samebits.cluster.requests.intake import Intake, PromptText
 from samebits.cluster.requests.limits import MAX_ANSWERS, MAX_CHOICES, MAX_PROMPTS
 from samebits.cluster.requests.params import SamplingParams, StructuredOutputsParams
 from samebits.cluster.text.limits import at_most
-from samebits.cluster.text.tokenizer import Prompt
 from samebits.errors import RequestError
 from samebits.workers.validation import PRIORITY, RANGES
 
@@ -131,9 +130,9 @@ class Conversation(_Strict):
     add_special_tokens: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
 
-    def chat_prompt(self, intake: Intake, messages: list[dict[str, Any]], **more: Any) -> Prompt:
+    def chat_text(self, intake: Intake, messages: list[dict[str, Any]], **more: Any) -> PromptText:
         goes_on = bool(self.continue_final_message)
-        return intake.chat_prompt(
+        return intake.chat_text(
             messages,
             not goes_on if self.add_generation_prompt is None else self.add_generation_prompt,
             (self.chat_template_kwargs or {}) | ({"documents": self.documents} if self.documents else {}),
@@ -200,9 +199,6 @@ class Body(_Numbers):
     def may_need_grammar(self) -> bool:
         return bool(self.response_format or self.structured_outputs)
 
-    def prompts(self, intake: Intake, context: int | None) -> list[Prompt]:
-        raise NotImplementedError
-
     def sampling_params(self, intake: Intake) -> SamplingParams:
         raise NotImplementedError
 
@@ -237,9 +233,11 @@ class CompletionBody(Body):
         at_most(MAX_ANSWERS, prompts * super().answer_count(), "answers over all the prompts", "n")
         return prompts * super().answer_count()
 
-    def prompts(self, intake: Intake, context: int | None) -> list[Prompt]:
+    def prompts(self, intake: Intake) -> list[PromptText | list[int]]:
         special, offsets = self.add_special_tokens is not False, bool(self.echo)
-        return [intake.prompt(given, special, offsets=offsets, context=context) for given in self._listed()]
+        return [
+            PromptText(each, special, offsets) if isinstance(each, str) else each for each in self._listed()
+        ]
 
     def sampling_params(self, intake: Intake) -> SamplingParams:
         scored = self.prompt_logprobs
@@ -265,11 +263,10 @@ class ChatBody(Conversation, Body):
     def may_need_grammar(self) -> bool:
         return bool(self.tools) or super().may_need_grammar()
 
-    def prompts(self, intake: Intake, context: int | None) -> list[Prompt]:
+    def prompts(self, intake: Intake) -> list[PromptText | list[int]]:
         choice = "auto" if self.tool_choice is None else self.tool_choice
         parallel = self.parallel_tool_calls is not False
-        more = {"tool_choice": choice, "parallel_tool_calls": parallel, "context": context}
-        return [self.chat_prompt(intake, self.messages, **more)]
+        return [self.chat_text(intake, self.messages, tool_choice=choice, parallel_tool_calls=parallel)]
 
     def sampling_params(self, intake: Intake) -> SamplingParams:
         if self.top_logprobs and not self.logprobs:
@@ -281,6 +278,13 @@ class TokenizeBody(Conversation, ForModel):
     prompt: str | None = None
     messages: List[dict[str, Any]] | None = None
     return_token_strs: bool | None = None
+
+    def prompts(self, intake: Intake) -> list[PromptText | list[int]]:
+        if self.prompt is not None and self.messages is None:
+            return [PromptText(self.prompt, self.add_special_tokens is not False)]
+        if self.prompt is None and self.messages is not None:
+            return [self.chat_text(intake, self.messages)]
+        raise RequestError("Send either `prompt` or `messages`.", "prompt")
 
 
 class DetokenizeBody(ForModel):

@@ -5,8 +5,9 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
-from samebits.cluster.assistant.readers import CallPiece, CallReader, ReasoningReader
+from samebits.cluster.assistant.readers import CallPiece, ReasoningReader, call_reader
 from samebits.cluster.http.bodies import Body, ChatBody, CompletionBody
+from samebits.cluster.http.chunks import ROWS_AT_ONCE, Rows, rows
 from samebits.cluster.requests.answer import Answer, Piece
 from samebits.cluster.text.detokenizer import Detokenizer
 from samebits.cluster.text.tokenizer import Prompt, Tokenizer, numbered
@@ -15,6 +16,7 @@ from samebits.workers.messages import TokenLogprobs
 Json = dict[str, Any]
 
 _IMPOSSIBLE = -9999.0  # JSON has no minus infinity, and OpenAI writes this
+_NULL = list, ([None],)  # the row of a prompt's first token, which has no logprob
 
 
 class Choices(Protocol):
@@ -25,7 +27,10 @@ class Choices(Protocol):
         """Fields for the top of the response, or of a stream's first chunk."""
 
     def choice(self, index: int, answer: Answer, piece: Piece) -> Json:
-        """Give it an answer's pieces in order. It reads nothing of `answer` that still changes."""
+        """Give it an answer's pieces in order. It reads nothing of `answer` that still changes.
+
+        The choice of a first piece or of a long one may hold `Rows`.
+        """
 
 
 class _SharedFields:
@@ -52,10 +57,13 @@ class _SharedFields:
             fields["receipt"] = answer.receipt()
         return fields
 
-    def _prompt_logprobs(self, answer: Answer) -> list[dict[int, Json] | None]:
+    def _prompt_logprobs(self, answer: Answer) -> Rows:
         """vLLM's form: for each token but the first, itself and the best tokens, by their ids."""
-        tables: list[dict[int, Json] | None] = [None]
-        for own, entry in zip(answer.prompt.token_ids[1:], answer.prompt_logprobs, strict=True):
+        return Rows(_NULL, (self._tables, (answer.prompt.token_ids[1:], answer.prompt_logprobs)))
+
+    def _tables(self, token_ids: Sequence[int], entries: Sequence[TokenLogprobs]) -> list[dict[int, Json]]:
+        tables = []
+        for own, entry in zip(token_ids, entries, strict=True):
             ranked = [(None, (own, entry.logprob)), *enumerate(_top(entry), 1)]
             tables.append(
                 {
@@ -79,58 +87,72 @@ class CompletionChoices(_SharedFields):
         self._echo = body.echo
         self._scored = body.logprobs is not None
         self._echoed_length: dict[int, int] = {}
+        self._last_spelled: tuple[Prompt, tuple[str, Sequence[int]]] | None = None
 
     def header(self, answers: list[Answer]) -> Json:
         return {}
 
     def choice(self, index: int, answer: Answer, piece: Piece) -> Json:
         choice = self._fields(index, answer, piece)
-        choice["text"] = piece.text
+        echoed, offsets = self._spelled(answer.prompt) if self._echo and piece.first else ("", None)
+        choice["text"] = echoed + piece.text
         if piece.first and self._prompt_scored:
             choice["prompt_logprobs"] = self._prompt_logprobs(answer)
         if self._scored:
-            choice["logprobs"] = self._logprobs(piece.token_ids, piece.logprobs, piece.offsets)
-        if self._echo:
-            self._add_echo(choice, answer, piece.first)
+            shift = self._echoed_length.setdefault(index, len(echoed)) if self._echo else 0
+            choice["logprobs"] = self._logprobs(answer, piece, shift, offsets)
         return choice
 
-    def _add_echo(self, choice: Json, answer: Answer, first: bool) -> None:
-        text, offsets = self._spelled(answer.prompt) if first else ("", [])
-        choice["text"] = text + choice["text"]
-        shift = self._echoed_length.setdefault(choice["index"], len(text))
-        if logprobs := choice["logprobs"]:
-            logprobs["text_offset"] = [shift + offset for offset in logprobs["text_offset"]]
-            if first:
-                echoed = self._logprobs(answer.prompt.token_ids, [None, *answer.prompt_logprobs], offsets)
-                choice["logprobs"] = {name: echoed[name] + logprobs[name] for name in logprobs}
+    def _logprobs(self, answer: Answer, piece: Piece, shift: int, echoed: Sequence[int] | None) -> Json:
+        """`echoed` has the offsets of the prompt's tokens, if they come before the piece's."""
 
-    def _logprobs(
-        self, token_ids: list[int], entries: Sequence[TokenLogprobs | None], offsets: list[int]
-    ) -> Json:
-        return {
-            "tokens": list(map(self._name, token_ids)),
-            "token_logprobs": [entry and _finite(entry.logprob) for entry in entries],
-            "top_logprobs": [
-                entry and self._best(token_id, entry)
-                for token_id, entry in zip(token_ids, entries, strict=True)
-            ],
-            "text_offset": offsets,
-        }
+        def shifted(offsets: Sequence[int]) -> list[int]:
+            return [shift + offset for offset in offsets] if shift else list(offsets)
 
-    def _best(self, token_id: int, entry: TokenLogprobs) -> dict[str, float]:
+        ids, entries = piece.token_ids, piece.logprobs
+        if echoed is None and len(ids) <= ROWS_AT_ONCE:
+            entries = entries[:]
+            columns: tuple[object, ...] = (
+                self._names(ids),
+                _own(entries),
+                self._best(ids, entries),
+                shifted(piece.offsets),
+            )
+        else:
+            prompt, scores = ([], ()) if echoed is None else (answer.prompt.token_ids, answer.prompt_logprobs)
+            first = [_NULL] if prompt else []
+            columns = (
+                Rows((self._names, (prompt,)), (self._names, (ids,))),
+                Rows(*first, (_own, (scores,)), (_own, (entries,))),
+                Rows(*first, (self._best, (prompt[1:], scores)), (self._best, (ids, entries))),
+                Rows((list, (echoed or (),)), (shifted, (piece.offsets,))),
+            )
+        tokens, own, best, offsets = columns
+        return {"tokens": tokens, "token_logprobs": own, "top_logprobs": best, "text_offset": offsets}
+
+    def _names(self, token_ids: Sequence[int]) -> list[str]:
+        return list(map(self._name, token_ids))
+
+    def _best(self, token_ids: Sequence[int], entries: Sequence[TokenLogprobs]) -> list[dict[str, float]]:
         """The best tokens, and the position's own. Of two that are spelled alike, the better one counts."""
-        best: dict[str, float] = {}
-        for candidate, logprob in (*_top(entry), (token_id, entry.logprob)):
-            best.setdefault(self._name(candidate), _finite(logprob))
-        return best
+        tables, name = [], self._name
+        for token_id, entry in zip(token_ids, entries, strict=True):
+            best: dict[str, float] = {}
+            for candidate, logprob in (*_top(entry), (token_id, entry.logprob)):
+                best.setdefault(name(candidate), logprob if logprob != -math.inf else _IMPOSSIBLE)
+            tables.append(best)
+        return tables
 
-    def _spelled(self, prompt: Prompt) -> tuple[str, list[int]]:
+    def _spelled(self, prompt: Prompt) -> tuple[str, Sequence[int]]:
         if prompt.text is not None and prompt.offsets is not None:
             return prompt.text, prompt.offsets
         if self._tokenizer is None:
-            return "", [0] * len(prompt.token_ids)
-        detokenizer = Detokenizer(self._tokenizer)
-        return "".join(map(detokenizer.add, prompt.token_ids)) + detokenizer.flush(), detokenizer.offsets
+            return "", bytes(len(prompt.token_ids))
+        if self._last_spelled is None or self._last_spelled[0] is not prompt:  # its choices come together
+            detokenizer = Detokenizer(self._tokenizer)
+            text = "".join(map(detokenizer.add, prompt.token_ids)) + detokenizer.flush()
+            self._last_spelled = prompt, (text, detokenizer.offsets)
+        return self._last_spelled[1]
 
 
 class ChatChoices(_SharedFields):
@@ -160,13 +182,15 @@ class ChatChoices(_SharedFields):
         if splitter := self._splitters.get(index):
             splitter.split(choice, message)
         if self._scored:
-            content = [
-                self._token(token_id, entry.logprob)
-                | {"top_logprobs": [self._token(*candidate) for candidate in _top(entry)]}
-                for token_id, entry in zip(piece.token_ids, piece.logprobs, strict=True)
-            ]
-            choice["logprobs"] = {"content": content}
+            choice["logprobs"] = {"content": rows(self._content, piece.token_ids, piece.logprobs)}
         return choice
+
+    def _content(self, token_ids: Sequence[int], entries: Sequence[TokenLogprobs]) -> list[Json]:
+        return [
+            self._token(token_id, entry.logprob)
+            | {"top_logprobs": [self._token(*candidate) for candidate in _top(entry)]}
+            for token_id, entry in zip(token_ids, entries, strict=True)
+        ]
 
     def _token(self, token_id: int, logprob: float) -> Json:
         raw = list(self._tokenizer.token_bytes(token_id)) if self._tokenizer else None
@@ -180,7 +204,7 @@ class _Splitter:
         self._answer, self._streamed, self._show_reasoning = answer, streamed, show_reasoning
         thinking, tools = answer.prompt.turn.thinking, answer.prompt.turn.tools
         self._thoughts = None if thinking == "never" else ReasoningReader(thinking == "begun")
-        self._calls = tools and CallReader(tools.form, tools.parallel)
+        self._calls = tools and call_reader(tools.form, tools.parallel)
         self._finish_with_calls = "stop" if tools and tools.named else "tool_calls"
 
     def split(self, choice: Json, message: Json) -> None:
@@ -217,6 +241,10 @@ class _Splitter:
 
 def _top(entry: TokenLogprobs) -> Iterator[tuple[int, float]]:
     return zip(entry.top_ids, entry.top_logprobs, strict=True)
+
+
+def _own(entries: Sequence[TokenLogprobs]) -> list[float]:
+    return [_finite(entry.logprob) for entry in entries]
 
 
 def _finite(logprob: float) -> float:

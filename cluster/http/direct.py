@@ -1,15 +1,17 @@
 """A request answered without HTTP, as a batch job needs it."""
 
 import json
+import sys
 from collections.abc import Mapping
 from typing import Any
 
-from pydantic import ValidationError
-
 from samebits.cluster.http.bodies import ChatBody, CompletionBody
+from samebits.cluster.http.budget import MemoryBudget
 from samebits.cluster.http.choices import Json
-from samebits.cluster.http.errors import explain, malformed
+from samebits.cluster.http.errors import explain
+from samebits.cluster.http.exchange import Exchange
 from samebits.cluster.http.frontend import Frontend
+from samebits.cluster.http.parsing import validate
 from samebits.errors import RequestError, SamebitsError
 
 URLS = ("/v1/completions", "/v1/chat/completions")
@@ -27,13 +29,11 @@ async def answer_body(frontend: Frontend, url: str, body: Mapping[str, Any]) -> 
 async def _answer(frontend: Frontend, url: str, given: Mapping[str, Any]) -> bytes:
     if url not in URLS:
         raise RequestError(f"`url` must be {' or '.join(URLS)}, not {url!r}.", "url")
-    try:
-        body = CompletionBody.model_validate(given) if url == URLS[0] else ChatBody.model_validate(given)
-    except ValidationError as error:
-        raise malformed(error.errors()) from None
+    body = validate(given, CompletionBody) if url == URLS[0] else validate(given, ChatBody)
     if body.stream:
         raise RequestError("A batch cannot stream. Leave `stream` out.", "stream")
     frontend.check(body)
     body.answer_count()
-    async with frontend.reply(body) as reply:
+    # No budget: whether a line is answered must not depend on the lines beside it.
+    async with frontend.reply(body, Exchange(MemoryBudget(sys.maxsize))) as reply:
         return await reply.whole()

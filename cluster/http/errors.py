@@ -9,7 +9,7 @@ from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
-from samebits.cluster.requests.handle import AnswerError, UnavailableError
+from samebits.cluster.requests.handle import AnswerError, GrammarError, UnavailableError
 from samebits.errors import RequestError, SamebitsError
 
 
@@ -18,7 +18,7 @@ class UnknownModelError(RequestError):
 
 
 class BusyError(SamebitsError):
-    """Too many answers are open. The request itself is sound."""
+    """Too many answers are open, or the front's memory is taken. The request itself is sound."""
 
 
 class Fault(BaseModel):
@@ -68,6 +68,8 @@ def explain(error: Exception) -> Response:
             return error_response(429, str(error), code="rate_limit_exceeded", headers=_RETRY_SOON)
         case UnavailableError():
             return error_response(503, str(error), headers=_RETRY_SOON)
+        case GrammarError():
+            return error_response(400, str(error))
         case AnswerError():
             return error_response(500, str(error), headers=_NO_RETRY)
         case SamebitsError():
@@ -76,7 +78,10 @@ def explain(error: Exception) -> Response:
 
 
 def handle_errors(app: FastAPI) -> None:
-    async def handler(_: Request, error: Exception) -> Response:
+    async def handler(request: Request, error: Exception) -> Response:
+        if isinstance(error, HTTPException) and error.detail in ("Not Found", "Method Not Allowed"):
+            route = f"{request.method} {request.scope['path'][:200]}"
+            error.detail = f"There is no route {route}. GET /openapi.json lists those that there are."
         return explain(error)
 
     for kind in (SamebitsError, RequestValidationError, HTTPException, Exception):

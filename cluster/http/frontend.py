@@ -1,29 +1,41 @@
 """From a body to a submitted handle, whichever way the body came in."""
 
 import asyncio
+import ctypes
 import time
-from collections.abc import AsyncIterator, Callable
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Iterator
+from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import ExitStack, asynccontextmanager, contextmanager
+from dataclasses import replace
 from typing import TypeVar
 
 from samebits.cluster.fleet.control import Control
-from samebits.cluster.http.bodies import Body, ChatBody, CompletionBody, ForModel
+from samebits.cluster.http import costs
+from samebits.cluster.http.bodies import Body, ChatBody, CompletionBody, ForModel, TokenizeBody
+from samebits.cluster.http.budget import Account, MemoryBudget
 from samebits.cluster.http.choices import ChatChoices, CompletionChoices
 from samebits.cluster.http.errors import UnknownModelError
+from samebits.cluster.http.exchange import Exchange
 from samebits.cluster.http.metrics import Metrics
 from samebits.cluster.http.replies import Reply
 from samebits.cluster.options.front import FrontOptions
 from samebits.cluster.requests.answer import Answer
-from samebits.cluster.requests.intake import Intake
+from samebits.cluster.requests.handle import RequestHandle
+from samebits.cluster.requests.intake import Intake, PromptText
 from samebits.cluster.requests.limits import MAX_COPIED
+from samebits.cluster.requests.params import SamplingParams
 from samebits.cluster.routing.router import Router
 from samebits.cluster.text.limits import at_most
-from samebits.errors import RequestError
+from samebits.cluster.text.tokenizer import Prompt
+from samebits.errors import RequestError, SamebitsError
 
 _Result = TypeVar("_Result")
 
-_LARGE_BODY_BYTES = 256 * 2**10
+LARGE_BODY_BYTES = 256 * 2**10
+_USUAL_LENGTH = 4096  # tokens reserved for an answer whose longest form is not
+_LOWER = "Lower `n`, `max_tokens`, the number of logprobs or the number of prompts"
+# glibc keeps what a thread has freed for that thread, so each would go on holding its largest request.
+_return_free_memory = getattr(ctypes.CDLL(None), "malloc_trim", lambda _: 0)
 
 
 class Frontend:
@@ -45,11 +57,14 @@ class Frontend:
         self.control = control if front.enable_weight_updates else None
         self.served_name = front.served_model_name or model
         self.created = int(time.time())
-        self.metrics = Metrics(router, self.served_name, log=not front.disable_log_stats)
+        self.budget = MemoryBudget(front.max_front_memory)
+        self.turns = asyncio.Lock()  # see `write_chunks`
+        self.metrics = Metrics(router, self.budget, self.served_name, log=not front.disable_log_stats)
         # Slow work of each kind queues behind its own kind alone, and never on the event loop.
         self._ordinary = ThreadPoolExecutor(8, "intake")
         self._grammars = ThreadPoolExecutor(4, "intake-grammar")
         self._large = ThreadPoolExecutor(2, "intake-large")
+        self.parsers = ThreadPoolExecutor(2, "intake-parser")  # of large bodies
 
     def check(self, body: ForModel) -> None:
         if body.model and body.model != self.served_name:
@@ -57,51 +72,139 @@ class Frontend:
             raise UnknownModelError(message, "model")
         body.refuse_unknown_fields()
 
-    async def aside(self, work: Callable[[], _Result], body_bytes: int, grammar: bool = False) -> _Result:
-        lane = (
-            self._large if body_bytes > _LARGE_BODY_BYTES else self._grammars if grammar else self._ordinary
-        )
-        return await asyncio.get_running_loop().run_in_executor(lane, work)
+    async def aside(
+        self, work: Callable[[], _Result], exchange: Exchange, lane: Executor | None = None
+    ) -> _Result:
+        """The exchange's memory stays charged until the work ends, even if its client leaves before."""
+        large = exchange.body_bytes > LARGE_BODY_BYTES
+        if lane is None or (large and lane is self._grammars):
+            lane = self._large if large else self._ordinary
+        trim, loop = large or exchange.account.size > 2**24, asyncio.get_running_loop()
+
+        def run() -> _Result:
+            if trim:
+                _return_free_memory(0)
+            try:
+                return work()
+            finally:
+                if trim:
+                    _return_free_memory(0)
+
+        with ExitStack() as hold:
+            hold.enter_context(exchange.account.held())
+            job = lane.submit(run)
+            try:
+                return await asyncio.wrap_future(job)
+            except asyncio.CancelledError:
+                release = hold.pop_all().close
+                job.add_done_callback(lambda _: loop.is_closed() or loop.call_soon_threadsafe(release))
+                raise
+            finally:
+                del job  # it holds the error, whose traceback holds this frame
+
+    async def prompts(
+        self, body: CompletionBody | ChatBody | TokenizeBody, exchange: Exchange, context: int | None = None
+    ) -> list[Prompt]:
+        """Adds what they take to the exchange's account."""
+        intake, account, before = self.intake, exchange.account, exchange.account.size
+
+        def draft() -> tuple[list[PromptText | list[int]], int]:
+            drafts = body.prompts(intake)
+            texts = [each for each in drafts if isinstance(each, PromptText)]
+            cost = costs.of_tokenizing(texts, None, context)
+            if sum(cost) > account.budget.limit // 16:  # worth the time to know better
+                cost = costs.of_tokenizing(texts, intake.tokenizer, context)
+            return drafts, sum(cost)
+
+        def tokenize() -> list[Prompt]:
+            return [
+                intake.tokenize(each, context) if isinstance(each, PromptText) else Prompt(each)
+                for each in drafts
+            ]
+
+        drafts, cost = await self.aside(draft, exchange)
+        await account.wait_for(before + cost, "Send less text at once", "prompt")
+        prompts = await self.aside(tokenize, exchange) if cost else tokenize()
+        made = [(each.text, len(each.token_ids), bool(each.offsets)) for each in prompts if each.text]
+        account.resize(before + sum(costs.of_prompt(*each) for each in made))
+        return prompts
 
     @asynccontextmanager
-    async def reply(self, body: CompletionBody | ChatBody, body_bytes: int = 0) -> AsyncIterator[Reply]:
+    async def reply(self, body: CompletionBody | ChatBody, exchange: Exchange) -> AsyncIterator[Reply]:
         """Leaving it, in whatever way, aborts what is still owed."""
-        arrived, tokenizer = time.monotonic(), self.intake.tokenizer
-        answers = await self.aside(lambda: self._open(body), body_bytes, body.may_need_grammar())
+        arrived, tokenizer, account = time.monotonic(), self.intake.tokenizer, exchange.account
+        with _naming_fields(body):
+            params = body.sampling_params(self.intake)
+            context = None if params.truncate_prompt_tokens else self.router.info.max_model_len
+            prompts = await self.prompts(body, exchange, context)
+            await account.wait_for(account.size + costs.of_opening(body, len(prompts)), _LOWER, "n")
+            answers, cost = await self.aside(
+                lambda: self._open(body, prompts, params),
+                exchange,
+                self._grammars if body.may_need_grammar() else None,
+            )
+        before = account.size
+        await _reserve(account, cost, body)
         choices = (
             ChatChoices(body, tokenizer) if isinstance(body, ChatBody) else CompletionChoices(body, tokenizer)
         )
         handle = self.router.submit(answers, body.invariant)
+        handle.on_growth = lambda: _charge_growth(handle, account, before + cost.now())
         try:
             with self.metrics.watch(answers, arrived):
                 await handle.placed()
-                yield Reply(handle, choices, self.served_name, answers[0].fingerprint)
+                yield Reply(
+                    handle, choices, self.served_name, answers[0].fingerprint, exchange.id, self.turns
+                )
         finally:
+            handle.on_growth = None
             self.router.release(handle)
+            if self.front.enable_log_requests:
+                exchange.summarize(answers)
 
-    def _open(self, body: Body) -> list[Answer]:
-        intake, info = self.intake, self.router.info
-        try:
-            params = body.sampling_params(intake)
-            prompts = body.prompts(intake, None if params.truncate_prompt_tokens else info.max_model_len)
-            opened = intake.open(
-                prompts, [params] * len(prompts), info, [body.resolved_priority()] * len(prompts)
-            )
-        except RequestError as error:  # name the field that the client sent
-            if error.param == "structured_outputs" and not body.structured_outputs:
-                raise RequestError(
-                    str(error).replace(error.param, "response_format"), "response_format"
-                ) from None
-            raise RequestError(
-                str(error), body.prompt_field if error.param == "prompt" else error.param
-            ) from None
+    def _open(
+        self, body: Body, prompts: list[Prompt], params: SamplingParams
+    ) -> tuple[list[Answer], costs.AnswersCost]:
+        priorities = [body.resolved_priority()] * len(prompts)
+        opened = self.intake.open(prompts, [params] * len(prompts), self.router.info, priorities)
         answers = [answer for of_one_prompt in opened for answer in of_one_prompt]
-        copied = sum(_size(answer) for answer in answers)
+        copied = sum(map(costs.copied, answers))
         at_most(MAX_COPIED, copied, "prompt tokens, biases and grammar characters over all answers", "n")
-        return answers
+        for answer in answers if params.prompt_logprobs is not None else ():
+            # A replica would send a prompt's scores with each choice, and the choices share the first's.
+            if (request := answer.request).sampling.choice:
+                answer.request = replace(request, sampling=replace(request.sampling, prompt_logprobs=None))
+        return answers, costs.AnswersCost(body, answers)
 
 
-def _size(answer: Answer) -> int:
-    sampling = answer.request.sampling
-    stops = sum(map(len, answer.blank.stop_strings)) if answer.blank else 0  # each receipt repeats them
-    return len(answer.request.prompt) + len(sampling.logit_bias) + len(sampling.grammar or "") + stops
+async def _reserve(account: Account, cost: costs.AnswersCost, body: Body) -> None:
+    """For the longest answers, if a length is stated and they fit. The rest is charged as it comes."""
+    budget, size = account.budget, account.size + cost.up_to(None)
+    stated = body.max_tokens is not None or body.max_completion_tokens is not None
+    if not stated or size > budget.ceiling(size, lasting=True):
+        size = account.size + max(
+            cost.least(), min(cost.up_to(_USUAL_LENGTH), (budget.limit - account.size) // 2)
+        )
+    await account.wait_for(size, _LOWER, "max_tokens", lasting=True)
+
+
+def _charge_growth(handle: RequestHandle, account: Account, size: int) -> None:
+    try:
+        account.take(size, _LOWER, "max_tokens")
+    except SamebitsError as error:
+        handle.fail(error.with_traceback(None))
+
+
+@contextmanager
+def _naming_fields(body: Body) -> Iterator[None]:
+    """A refusal names the field that the client sent."""
+    try:
+        yield
+    except RequestError as error:
+        if error.param == "structured_outputs" and not body.structured_outputs:
+            raise RequestError(
+                str(error).replace(error.param, "response_format"), "response_format"
+            ) from None
+        raise RequestError(
+            str(error), body.prompt_field if error.param == "prompt" else error.param
+        ) from None

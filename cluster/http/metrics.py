@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
+from samebits.cluster.http.budget import MemoryBudget
 from samebits.cluster.requests.answer import Answer
 from samebits.cluster.routing.router import Router
 from samebits.workers.messages import EngineStats
@@ -18,6 +19,7 @@ logger = logging.getLogger(__name__)
 LOG_SECONDS = 10.0
 _SECONDS = [step * 10.0**power for power in range(-3, 4) for step in (1, 2.5, 5)]
 _TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
+_REFUSALS = (400, 401, 404, 405, 408, 413, 429, 500, 503)
 # vLLM's name for a field of `EngineStats`, what it means, and the field.
 _OF_A_REPLICA: list[tuple[type[GaugeMetricFamily | CounterMetricFamily], str, str, str]] = [
     (GaugeMetricFamily, "num_requests_running", "Answers in the batch.", "running"),
@@ -31,8 +33,9 @@ _OF_A_REPLICA: list[tuple[type[GaugeMetricFamily | CounterMetricFamily], str, st
 class Metrics:
     """It belongs to the router's event loop."""
 
-    def __init__(self, router: Router, model_name: str, log: bool) -> None:
+    def __init__(self, router: Router, budget: MemoryBudget, model_name: str, log: bool) -> None:
         self._router = router
+        self._budget = budget
         self._model_name = model_name
         self._log = log
         self._next_line: asyncio.TimerHandle | None = None
@@ -55,6 +58,25 @@ class Metrics:
         labels = ["model_name", "finished_reason"]
         ended = Counter("vllm:request_success", "Answers that are over.", labels, registry=registry)
         self._ended = {why: ended.labels(model_name, why) for why in ("stop", "length", "abort", "error")}
+
+        def counter(name: str, meaning: str, *labels: str) -> Counter:
+            return Counter(f"samebits:{name}", meaning, ["model_name", *labels], registry=registry)
+
+        refusals = counter("refusals", "Requests that got an error's status.", "status")
+        self._refusals = {status: refusals.labels(model_name, status) for status in _REFUSALS}
+        self.pauses = counter("pauses", "Calls of /pause.").labels(model_name)
+        updates = counter("weight_updates", "Weight updates that are over.", "outcome")
+        self._updates = {why: updates.labels(model_name, why) for why in ("applied", "failed")}
+
+    def count_response(self, status: int) -> None:
+        if status in self._refusals:
+            self._refusals[status].inc()
+
+    @contextmanager
+    def weight_update(self) -> Iterator[None]:
+        with self._updates["failed"].count_exceptions():
+            yield
+        self._updates["applied"].inc()
 
     def exposition(self) -> bytes:
         return generate_latest(self._registry)
@@ -96,9 +118,22 @@ class Metrics:
         for rank, its_stats in stats.items():
             use.add_metric([self._model_name, str(rank)], self._cache_use(its_stats))
         yield use
-        ready = GaugeMetricFamily("samebits:replicas_ready", "Replicas that serve.", labels=["model_name"])
-        ready.add_metric([self._model_name], len(stats))
-        yield ready
+        budget = self._budget
+        for name, meaning, value in (
+            ("replicas_ready", "Replicas that serve.", len(stats)),
+            ("paused", "1 while /pause is in force.", router.paused),
+            ("updating_weights", "1 while a weight update holds requests back.", router.updating),
+            ("front_memory_bytes", "Charged to open requests.", budget.used),
+            ("front_memory_limit_bytes", "--max-front-memory.", budget.limit),
+            ("requests_waiting_for_memory", "Requests that wait for room in it.", len(budget.waiting)),
+        ):
+            gauge = GaugeMetricFamily(f"samebits:{name}", meaning, labels=["model_name"])
+            gauge.add_metric([self._model_name], value)
+            yield gauge
+        labels = ["model_name", "system_fingerprint"]
+        weights = GaugeMetricFamily("samebits:weights_info", "The weights that are served.", labels=labels)
+        weights.add_metric([self._model_name, router.info.fingerprint or ""], 1)
+        yield weights
 
     def _cache_use(self, stats: EngineStats) -> float:
         return max(1 - stats.free_blocks / self._router.info.cache_blocks, 0)

@@ -88,6 +88,26 @@ class FrontOptions:
         "that, a request gets a 429.",
         kind=whole(most=math.inf),
     )
+    max_front_memory: int = option(
+        2 * 2**30,
+        "The bytes that the bodies and answers of open HTTP requests may take. Beyond that, a request waits "
+        "or gets a 429.",
+        kind=whole(least=2**24, most=math.inf)._replace(metavar="BYTES"),
+        shown="2 GiB",
+    )
+    log_level: str | None = option(
+        None,
+        "Log only what is at least this severe.",
+        kind=one_of(["debug", "info", "warning", "error", "critical"])._replace(parse=str.lower),
+        shown="`info`",
+        variable="VLLM_LOGGING_LEVEL",
+    )
+    enable_log_requests: bool = option(
+        False, "Log a line for each request, without its prompt or its answer.", kind=PLAIN_SWITCH
+    )
+    enable_request_id_headers: bool = option(
+        False, "Accepted as in vLLM. Every response has `X-Request-Id` without it.", kind=PLAIN_SWITCH
+    )
     disable_log_stats: bool = option(False, "Do not log throughput every 10 seconds.", kind=PLAIN_SWITCH)
     enable_weight_updates: bool = option(
         False, "Serve `/pause`, `/update_weights`, `/resume` and `/reset_prefix_cache`.", kind=PLAIN_SWITCH

@@ -1,16 +1,24 @@
 """One choice of one prompt, put together from a replica's updates."""
 
+import sys
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 from samebits.cluster.receipts import serialization
 from samebits.cluster.receipts.receipt import Receipt, logprobs_sha256
+from samebits.cluster.requests.packed import PackedLogprobs, TokenIds
 from samebits.cluster.requests.params import SamplingParams, stop_strings
 from samebits.cluster.text.detokenizer import Detokenizer
 from samebits.cluster.text.stops import StopFilter
 from samebits.cluster.text.tokenizer import Prompt, Tokenizer
 from samebits.errors import RequestError
 from samebits.workers.messages import FinishReason, Request, TokenLogprobs, Update
+
+# A stream that keeps up takes its logprobs before there are more, and so never pays for packing them.
+UNPACKED_LOGPROBS = 4
+_TEXT_PART = 1024  # characters; adding to a string copies it
 
 
 @dataclass(slots=True)
@@ -19,11 +27,18 @@ class Piece:
 
     first: bool
     text: str
-    token_ids: list[int]
-    logprobs: list[TokenLogprobs]  # empty unless they or a receipt were asked for
-    offsets: list[int]  # where each token starts in the answer's text
+    token_ids: Sequence[int]
+    logprobs: Sequence[TokenLogprobs]  # empty unless they or a receipt were asked for
+    offsets: Sequence[int]  # where each token starts in the answer's text
     finish_reason: FinishReason | None
     stop_reason: str | int | None
+
+
+@dataclass(slots=True)
+class PromptScores:
+    """The logprobs of a prompt from its second token on. Its choices hold them once between them."""
+
+    entries: PackedLogprobs | None = None
 
 
 class Answer:
@@ -36,15 +51,15 @@ class Answer:
         params: SamplingParams,
         tokenizer: Tokenizer | None,
         blank: Receipt | None = None,
+        scores: PromptScores | None = None,
     ) -> None:
         self.request = request
         self.prompt = prompt
         self.blank = blank  # its receipt before there are tokens, if one was asked for
         self.fingerprint: str | None = None  # set by whoever hands it to a replica
         self.shows_logprobs = params.logprobs is not None
-        self.token_ids: list[int] = []
-        self.logprobs: list[TokenLogprobs] = []
-        self.prompt_logprobs: list[TokenLogprobs] = []  # from the second prompt token on
+        self.token_ids = TokenIds()
+        self.scores = scores or PromptScores()
         self.cached_tokens = 0
         self.finish_reason: FinishReason | None = None
         self.stop_reason: str | int | None = None  # the string or token of the request's own that ended it
@@ -53,24 +68,50 @@ class Answer:
         stops = stop_strings(params)
         self._detokenizer = None
         if tokenizer is not None and params.detokenize:
-            self._detokenizer = Detokenizer(tokenizer, _skipped(tokenizer, prompt, params))
+            skipped = _skipped(tokenizer, prompt) if params.skip_special_tokens else frozenset()
+            self._detokenizer = Detokenizer(tokenizer, skipped)
         elif stops:
             raise RequestError("`stop` needs text, and there is none here. Use `stop_token_ids`.", "stop")
         self._keep_stop = params.include_stop_str_in_output
         self._stops = StopFilter(stops, self._keep_stop) if stops else None
         self._own_stop_ids = params.stop_token_ids or ()
-        self._untaken_text = ""
         self._taken_tokens: int | None = None
+        self._forgotten = 0  # tokens whose logprobs and offsets are gone
+        # The logprobs and the text are each in two parts, of which the second is short.
+        self._packed: PackedLogprobs | None = None
+        self._unpacked: list[TokenLogprobs] = []
+        self._text_parts: list[str] = []
+        self._untaken_text = ""
+        self._lent_bytes = 0  # of the last piece, which its reader may still hold
+
+    @property
+    def logprobs(self) -> PackedLogprobs:
+        """One for each token, but for those that `take` was told to forget."""
+        return self._pack()
+
+    @property
+    def prompt_logprobs(self) -> Sequence[TokenLogprobs]:
+        """From the second prompt token on."""
+        return self.scores.entries or ()
+
+    @property
+    def held_bytes(self) -> int:
+        """All that grows with the answer's length."""
+        offsets = len(self._detokenizer.offsets) if self._detokenizer else 0
+        held = 4 * (len(self.token_ids) + offsets) + sum(map(sys.getsizeof, self._text_parts))
+        return held + (self._packed.nbytes if self._packed is not None else 0) + self._lent_bytes
 
     def absorb(self, update: Update) -> bool:
         """Returns whether it is finished. A stop string ends it before the replica knows: abort it there."""
         if not self.first_heard:
             self.first_heard = time.monotonic()
-        self.token_ids += update.token_ids
+        self.token_ids.fromlist(update.token_ids)
         if update.logprobs:
-            self.logprobs += update.logprobs
-        if update.prompt_logprobs:
-            self.prompt_logprobs = update.prompt_logprobs
+            self._unpacked += update.logprobs
+            if len(self._unpacked) > UNPACKED_LOGPROBS:
+                self._pack()
+        if update.prompt_logprobs is not None and self.scores.entries is None:
+            self.scores.entries = PackedLogprobs(update.prompt_logprobs)
         if update.cached_tokens:
             self.cached_tokens = update.cached_tokens
         if self._detokenizer is not None and (stop := self._write(self._detokenizer, update.finish_reason)):
@@ -84,13 +125,31 @@ class Answer:
         self.last_heard = time.monotonic()
         return True
 
-    def take(self) -> Piece:
-        """What has been added since the last call."""
-        start = self._taken_tokens or 0
-        token_ids = self.token_ids[start:]
-        offsets = self._detokenizer.offsets[start:] if self._detokenizer else [0] * len(token_ids)
-        first, text, logprobs = self._taken_tokens is None, self._untaken_text, self.logprobs[start:]
-        self._untaken_text, self._taken_tokens = "", len(self.token_ids)
+    def take(self, forget: bool = False) -> Piece:
+        """What has been added since the last call. Give every call the same `forget`.
+
+        With it, the answer keeps only the ids of the piece, which a failover needs, and what a receipt needs.
+        """
+        first, start, count = self._taken_tokens is None, self._taken_tokens or 0, len(self.token_ids)
+        self._lent_bytes = 0
+        text, token_ids, detokenizer = self._untaken_text, self.token_ids[start:], self._detokenizer
+        if self._text_parts:
+            text, self._text_parts = "".join([*self._text_parts, text]), []
+            self._lent_bytes = sys.getsizeof(text)
+        offsets = detokenizer.offsets[start - self._forgotten :] if detokenizer else bytes(count - start)
+        logprobs: Sequence[TokenLogprobs]
+        if forget and self.blank is None:
+            self._forgotten = count
+            if detokenizer:
+                del detokenizer.offsets[:]
+            if self._packed is None:
+                logprobs, self._unpacked = self._unpacked, []
+            else:
+                logprobs, self._packed = self._pack(), None
+                self._lent_bytes += logprobs.nbytes
+        else:
+            logprobs = self.logprobs.since(start)
+        self._untaken_text, self._taken_tokens = "", count
         return Piece(first, text, token_ids, logprobs, offsets, self.finish_reason, self.stop_reason)
 
     def receipt(self) -> serialization.Json | None:
@@ -108,18 +167,29 @@ class Answer:
         )
         return serialization.write(whole)
 
+    def _pack(self) -> PackedLogprobs:
+        if self._packed is None:
+            self._packed = PackedLogprobs()
+        self._packed.extend(self._unpacked)
+        self._unpacked = []
+        return self._packed
+
     def _write(self, detokenizer: Detokenizer, finish_reason: FinishReason | None) -> str | None:
         """Turns the new tokens into text, and returns the stop string that it met."""
         count, stops = len(self.token_ids), self._stops
         unwritten = count - 1 if finish_reason == "stop" and not self._keep_stop else None  # the stop token
-        for index in range(len(detokenizer.offsets), count):
+        if len(self._untaken_text) > _TEXT_PART:
+            self._text_parts.append(self._untaken_text)
+            self._untaken_text = ""
+        for index in range(self._forgotten + len(detokenizer.offsets), count):
             text = detokenizer.add(self.token_ids[index], index == unwritten)
             if stops is None:
                 self._untaken_text += text
                 continue
             self._untaken_text += stops.add(text, armed=index >= self.request.sampling.min_tokens)
             if stops.found:
-                del self.token_ids[index + 1 :], self.logprobs[index + 1 :]
+                del self.token_ids[index + 1 :]
+                self.logprobs.truncate(index + 1 - self._forgotten)
                 return stops.found
         if finish_reason is None:
             return None
@@ -128,8 +198,12 @@ class Answer:
         return stops.found if stops else None
 
 
-def _skipped(tokenizer: Tokenizer, prompt: Prompt, params: SamplingParams) -> frozenset[int]:
-    if not params.skip_special_tokens:
-        return frozenset()
-    markers = {tokenizer.added_ids.get(marker) for marker in prompt.turn.markers}  # their readers need them
-    return tokenizer.special_ids - markers if markers else tokenizer.special_ids
+def _skipped(tokenizer: Tokenizer, prompt: Prompt) -> frozenset[int]:
+    markers = frozenset(map(tokenizer.added_ids.get, prompt.turn.markers))  # their readers need them
+    return _without(tokenizer.special_ids, markers)
+
+
+@lru_cache(maxsize=8)
+def _without(ids: frozenset[int], others: frozenset[int | None]) -> frozenset[int]:
+    """Answers share one set."""
+    return ids - others

@@ -1,11 +1,14 @@
 """The answers that one caller is waiting for."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
+from copy import copy
 
 from samebits.cluster.requests.answer import Answer
 from samebits.errors import SamebitsError
 from samebits.workers.messages import Update
+
+_UPDATES_PER_CHECK = 64  # for each answer
 
 
 class UnavailableError(SamebitsError):
@@ -14,6 +17,10 @@ class UnavailableError(SamebitsError):
 
 class AnswerError(SamebitsError):
     """A healthy replica could not finish this request."""
+
+
+class GrammarError(AnswerError):
+    """The request's grammar met one of llguidance's limits in mid-answer."""
 
 
 class RequestHandle:
@@ -26,8 +33,11 @@ class RequestHandle:
         self.crashes = 0  # of the groups that held it, since its last token
         self.crashed_at = 0.0
         self.unproven = False  # its holder has sent nothing for it yet
+        self.on_growth: Callable[[], None] | None = None  # called now and then, while the answers grow
+        self._until_check = _UPDATES_PER_CHECK * len(answers)
         self._sent = False
         self._unfinished = len(answers)
+        # Copies are raised: a traceback here would be a cycle, and keep the answers until a full collection.
         self._failure: SamebitsError | None = None
         self._changed: set[int] = set()
         self._reader: asyncio.Future[None] | None = None
@@ -65,9 +75,15 @@ class RequestHandle:
         if finished:
             self._unfinished -= 1
             if answer.finish_reason == "error":
-                self.fail(AnswerError(answer.error))
+                of_grammar = (answer.error or "").startswith("The grammar cannot go on")
+                self.fail((GrammarError if of_grammar else AnswerError)(answer.error))
             elif not self._unfinished:
                 self._ended.set()
+        elif self.on_growth:
+            self._until_check -= 1
+            if not self._until_check:
+                self._until_check = _UPDATES_PER_CHECK * len(self.answers)
+                self.on_growth()
         return finished
 
     def fail(self, failure: SamebitsError) -> None:
@@ -80,12 +96,12 @@ class RequestHandle:
         """Returns once a replica has it, which is at once unless all are down. Only then is `rank` known."""
         await self._placed.wait()
         if self._failure and not self._sent:
-            raise self._failure
+            raise copy(self._failure)
 
     async def finished(self) -> None:
         await self._ended.wait()
         if self._failure:
-            raise self._failure
+            raise copy(self._failure)
 
     async def changes(self) -> AsyncIterator[list[int]]:
         """The indexes of the answers that have grown. Take their pieces before the next `await`."""
@@ -94,7 +110,7 @@ class RequestHandle:
                 self._reader = asyncio.get_running_loop().create_future()
                 await self._reader
             if self._failure:
-                raise self._failure
+                raise copy(self._failure)
             changed = sorted(self._changed)
             self._changed.clear()
             yield changed

@@ -4,7 +4,7 @@ import itertools
 import logging
 import operator
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from samebits.cluster.assistant.tools import Tool, ToolChoice, tool_use
 from samebits.cluster.assistant.turn import Turn, thinking_after
 from samebits.cluster.options.front import FrontOptions
 from samebits.cluster.receipts.receipt import blank_receipt, scored
-from samebits.cluster.requests.answer import Answer
+from samebits.cluster.requests.answer import Answer, PromptScores
 from samebits.cluster.requests.defaults import read_defaults
 from samebits.cluster.requests.grammars import build_grammar
 from samebits.cluster.requests.params import SamplingParams, cache_salt, kept_tokens, resolve, stop_strings
@@ -24,6 +24,16 @@ from samebits.workers.messages import EngineInfo, Request, Sampling
 from samebits.workers.validation import PRIORITY, check_number, check_request
 
 logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, slots=True)
+class PromptText:
+    """A prompt that is yet to be tokenized."""
+
+    text: str
+    add_special_tokens: bool = True
+    offsets: bool = False
+    turn: Turn | None = None  # of a chat
 
 
 class Intake:
@@ -58,7 +68,7 @@ class Intake:
         context: int | None = None,
     ) -> Prompt:
         if isinstance(given, str):
-            return self.need_tokenizer("prompt").encode(given, add_special_tokens, offsets, context)
+            return self.tokenize(PromptText(given, add_special_tokens, offsets), context)
         try:
             return Prompt(list(map(operator.index, given)))
         except TypeError:
@@ -66,7 +76,16 @@ class Intake:
                 "A prompt must be a string or a list of integer token ids.", "prompt"
             ) from None
 
-    def chat_prompt(
+    def tokenize(self, given: PromptText, context: int | None = None) -> Prompt:
+        tokenizer = self.need_tokenizer("prompt")
+        prompt = tokenizer.encode(given.text, given.add_special_tokens, given.offsets, context)
+        return prompt if given.turn is None else replace(prompt, turn=given.turn)
+
+    def chat_prompt(self, *arguments: Any, context: int | None = None, **keywords: Any) -> Prompt:
+        """`chat_text`, tokenized."""
+        return self.tokenize(self.chat_text(*arguments, **keywords), context)
+
+    def chat_text(
         self,
         messages: Sequence[Message],
         add_generation_prompt: bool,
@@ -77,9 +96,9 @@ class Intake:
         parallel_tool_calls: bool = True,
         continue_final_message: bool = False,
         add_special_tokens: bool = False,  # the template has written them
-        context: int | None = None,
-    ) -> Prompt:
-        tokenizer, front = self.need_tokenizer("messages"), self._front
+    ) -> PromptText:
+        self.need_tokenizer("messages")
+        front = self._front
         if self.template is None:
             raise RequestError(
                 "This model has no chat template. Give one with --chat-template, or send a plain prompt.",
@@ -91,7 +110,7 @@ class Intake:
             variables["tools"] = tools
         text = self.template.render(messages, add_generation_prompt, variables, continue_final_message)
         turn = Turn(thinking_after(text) if front.reasoning_parser else "never", calls)
-        return replace(tokenizer.encode(text, add_special_tokens, context=context), turn=turn)
+        return PromptText(text, add_special_tokens, turn=turn)
 
     def open(
         self,
@@ -119,9 +138,8 @@ class Intake:
                 raise RequestError(f"The prompt at index {index}: {error}", error.param) from None
             priority = priorities[index] if priorities else 0
             check_number("priority", priority, PRIORITY)
-            opened.append(
-                [self._answer(prompt, its_params, each, info, int(priority), parent) for each in samplings]
-            )
+            shared = info, int(priority), parent, PromptScores()
+            opened.append([self._answer(prompt, its_params, each, *shared) for each in samplings])
         return opened
 
     def _answer(
@@ -132,6 +150,7 @@ class Intake:
         info: EngineInfo,
         priority: int,
         parent: int,
+        scores: PromptScores,
     ) -> Answer:
         blank = None
         if params.return_receipt:
@@ -145,7 +164,7 @@ class Intake:
             priority=priority,
             parent=parent,
         )
-        return Answer(request, prompt, params, self.tokenizer, blank)
+        return Answer(request, prompt, params, self.tokenizer, blank, scores)
 
     def need_tokenizer(self, param: str | None) -> Tokenizer:
         if self.tokenizer is None:
@@ -154,4 +173,7 @@ class Intake:
 
 
 def load_intake(model: str, front: FrontOptions) -> Intake:
+    """Every way in starts here, so the log's level is set here too."""
+    if front.log_level:
+        logging.getLogger("samebits").setLevel(front.log_level.upper())
     return Intake(locate(model, weights=False), front)

@@ -1,6 +1,7 @@
 """Token ids to text, a token at a time."""
 
 import codecs
+from array import array
 from collections.abc import Set
 
 from samebits.cluster.text.tokenizer import Tokenizer
@@ -14,7 +15,7 @@ class Detokenizer:
         self.skipped = skipped
         self._held = b""
         self._length = 0
-        self.offsets: list[int] = []  # where each token starts in the text
+        self.offsets = array("I")  # where each token starts in the text
 
     def add(self, token_id: int, silent: bool = False) -> str:
         self.offsets.append(self._length)

@@ -1,6 +1,13 @@
 """Finding stop strings in text that arrives in pieces."""
 
 from collections.abc import Sequence
+from functools import lru_cache
+
+
+@lru_cache(maxsize=4)
+def _initials(stops: tuple[str, ...]) -> frozenset[str]:
+    """The answers of a request share one set."""
+    return frozenset(stop[0] for stop in stops)
 
 
 class StopFilter:
@@ -8,7 +15,7 @@ class StopFilter:
 
     def __init__(self, stops: Sequence[str], keep_stop: bool) -> None:
         self._stops = stops
-        self._initials = {stop[0] for stop in stops}
+        self._initials = _initials(tuple(stops))
         self._keep_stop = keep_stop
         self._held = ""
         self.found: str | None = None

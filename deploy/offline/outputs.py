@@ -23,20 +23,22 @@ class Tables(Sequence[Any]):
     """Reads like a list of tables, and makes each when it is read. A position with no entry is None."""
 
     def __init__(
-        self, token_ids: list[int], entries: Sequence[TokenLogprobs | None], tokenizer: Tokenizer | None
+        self, token_ids: Sequence[int], entries: Sequence[TokenLogprobs | None], tokenizer: Tokenizer | None
     ) -> None:
+        """`entries` are those of the last tokens."""
         self._token_ids, self._entries, self._tokenizer = token_ids, entries, tokenizer
 
     def __len__(self) -> int:
-        return len(self._entries)
+        return len(self._token_ids)
 
     def __getitem__(self, position: int | slice) -> Any:
         if isinstance(position, slice):
             return [self[each] for each in range(len(self))[position]]
-        if (entry := self._entries[position]) is None:
+        from_end = range(-len(self), 0)[position]
+        if -from_end > len(self._entries) or (entry := self._entries[from_end]) is None:
             return None
         name = self._tokenizer.token_text if self._tokenizer else lambda _: None
-        own = self._token_ids[position % len(self)]
+        own = self._token_ids[position]
         table = {own: Logprob(entry.logprob, None, name(own))}
         for rank, (top_id, logprob) in enumerate(zip(entry.top_ids, entry.top_logprobs, strict=True), 1):
             table[top_id] = Logprob(logprob, rank, name(top_id))
@@ -81,7 +83,8 @@ def request_output(choices: list[Answer], tokenizer: Tokenizer | None) -> Reques
     first = choices[0]
     scores = None
     if first.request.sampling.prompt_logprobs is not None:
-        scores = Tables(first.prompt.token_ids, [None, *first.prompt_logprobs], tokenizer)
+        scored = first.prompt.token_ids[: len(first.prompt_logprobs) + 1]  # a failed answer has no scores
+        scores = Tables(scored, first.prompt_logprobs, tokenizer)
     return RequestOutput(
         request_id=str(first.request.id),
         prompt=first.prompt.text,
@@ -98,7 +101,7 @@ def _completion_output(answer: Answer, tokenizer: Tokenizer | None) -> Completio
     return CompletionOutput(
         index=sampling.choice,
         text=whole.text,
-        token_ids=whole.token_ids,
+        token_ids=list(whole.token_ids),
         logprobs=Tables(answer.token_ids, whole.logprobs, tokenizer) if scored else None,
         cumulative_logprob=sum(entry.logprob for entry in whole.logprobs) if scored else None,
         finish_reason=answer.finish_reason,

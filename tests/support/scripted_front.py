@@ -11,6 +11,7 @@ import uvicorn
 import uvloop
 
 from samebits.cluster.http.app import Frontend, create_app
+from samebits.cluster.http.connections import LimitedConnection
 from samebits.cluster.options.fleet import FleetOptions
 from samebits.cluster.routing.replica import Replica
 from samebits.cluster.routing.router import Router
@@ -69,7 +70,8 @@ class ScriptedFront:
 @contextmanager
 def serving(scripted):
     """Yields a client of its app, which listens on loopback from a thread."""
-    server = uvicorn.Server(uvicorn.Config(scripted.app, lifespan="off", log_config=None, access_log=False))
+    quiet = {"log_config": None, "access_log": False}
+    server = uvicorn.Server(uvicorn.Config(scripted.app, http=LimitedConnection, lifespan="off", **quiet))
     server.config.timeout_graceful_shutdown = 1
     scripted.loop = uvloop.new_event_loop()
     with socket.create_server(("127.0.0.1", 0)) as listener:

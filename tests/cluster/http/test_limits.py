@@ -7,6 +7,7 @@ import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from http.client import HTTPResponse
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -239,9 +240,9 @@ def test_a_client_that_stops_reading_gets_few_large_events_and_loses_nothing(scr
     body = {"prompt": "Hi", "max_tokens": count, "stream": True, "return_token_ids": True}
     with raw_post(scripted.address, "/v1/completions", body) as connection:
         wait_for(lambda: scripted.requests and not scripted.replica.load, "the whole answer to be made")
-        received = bytearray()
-        while b"[DONE]" not in received[-30:]:
-            received += connection.recv(2**20)
+        response = HTTPResponse(connection)
+        response.begin()
+        received = response.read()
     lines = [line for line in received.split(b"\n") if line.startswith(b"data: {")]
     sizes = [len(json.loads(line[6:])["choices"][0]["token_ids"]) for line in lines]
     assert sum(sizes) == count

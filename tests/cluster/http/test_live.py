@@ -7,6 +7,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
+from typing import Literal
 
 import jsonschema
 import pydantic
@@ -195,6 +196,53 @@ def test_the_openai_package_parses_structured_output_after_reasoning(live, clien
     ).choices
     assert isinstance(choice.message.parsed, WeightsReport)
     assert choice.message.reasoning
+
+
+class Leaf(pydantic.BaseModel, extra="forbid"):
+    kind: Literal["leaf"] = "leaf"
+    green: bool = True
+
+
+class Branch(pydantic.BaseModel, extra="forbid"):
+    kind: Literal["branch"] = "branch"
+    tip: "Leaf | Branch" = pydantic.Field(discriminator="kind")
+
+
+def test_pydantics_tagged_union_gets_answers_that_validate(live):
+    asked = {"prompt": "Hi", "n": 6, "seed": 1, "max_tokens": 200}
+    choices = live.complete(**asked, structured_outputs={"json": Branch.model_json_schema()})["choices"]
+    assert {Branch.model_validate_json(each["text"]).tip.kind for each in choices} == {"leaf", "branch"}
+
+
+def test_a_choice_of_thousands_is_answered(live):
+    labels = [f"label {number}" for number in range(2100)]
+    [choice] = live.complete(prompt="Hi", seed=1, structured_outputs={"choice": labels})["choices"]
+    assert (choice["text"] in labels, choice["finish_reason"]) == (True, "stop")
+
+
+@pytest.mark.parametrize(
+    "wish",
+    [
+        {"json": {"type": "object", "properties": {f"p{n}": {"type": "integer"} for n in range(520)}}},
+        {"regex": r"(\w+\s?){1,500}\."},
+    ],
+    ids=["520 optional properties", "a regex of many states"],
+)
+def test_a_grammar_that_outgrows_llguidance_is_the_clients_fault(live, wish):
+    body = {"prompt": "Hi", "seed": 1, "max_tokens": 200, "structured_outputs": wish}
+    body["logit_bias"] = {token_id(live, "{"): 20}  # and not "{}", which would end it
+    response = live.http.post("/v1/completions", json=body)
+    assert (response.status_code, "Simplify" in response.text) == (400, True)
+
+
+def test_choices_that_share_their_prompts_scores_each_get_them(live):
+    asked = {"prompt": list(range(500, 600)), "seed": 1, "max_tokens": 2, "prompt_logprobs": 2}
+    asked |= {"return_receipt": True, "n": 3}
+    [alone] = live.complete(**asked | {"n": 1})["choices"]
+    choices = live.complete(**asked)["choices"]
+    assert (choices[0], len(alone["prompt_logprobs"])) == (alone, 100)
+    assert [each["prompt_logprobs"] for each in choices] == [alone["prompt_logprobs"]] * 3
+    assert [each["receipt"]["sampling"]["prompt_logprobs"] for each in choices] == [2] * 3
 
 
 def test_a_constrained_answer_has_the_same_bits_in_a_crowd(live):

@@ -68,5 +68,5 @@ def test_made_up_bodies(schema, path, examples):
 def test_every_other_route(schema, live):
     others = [result.ok() for result in schema.get_all_operations() if result.ok().path not in SOUND]
     assert {check(operation.Case()) for operation in others} == {200}
-    assert len(others) == 5
+    assert len(others) == 6
     assert "Traceback" not in live.log

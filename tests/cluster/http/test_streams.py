@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from samebits.cluster.assistant.formats import CALL_FORMATS, END_THINK, THINK
-from samebits.cluster.assistant.readers import CallReader, ReasoningReader
+from samebits.cluster.assistant.readers import ReasoningReader, call_reader
 from tests.support.scripted_front import EOS
 from tests.support.streams import events, joined, without_blanks
 
@@ -22,7 +22,8 @@ def seeded(examples):
 
 
 def call(form, name="f", arguments='{"a": "}"}'):
-    return form.opener + form.head % name + arguments + form.tail + form.closer
+    inside = form.head % name + arguments + form.tail
+    return form.opener + (f"[{inside}]" if form.list_openers else inside + form.closer)
 
 
 def model_text(form):
@@ -30,6 +31,9 @@ def model_text(form):
     whole = [THINK, END_THINK, *form.markers, call(form), form.opener + form.head % "g"]
     halves = [part for marker in (END_THINK, form.opener, form.closer) for part in (marker[:4], marker[4:])]
     small = [*'{}"\\<` \né🙂', "\n\n", "word", '{"arguments": {}, "name": "h"}']
+    if form.list_openers:
+        whole += [form.opener + "[", call(form)[:-1], ", " + form.head % "g", *",]"]
+    halves = list(filter(None, halves))
     return st.lists(st.sampled_from(whole * 2 + halves + small), min_size=1, max_size=12)
 
 
@@ -99,7 +103,7 @@ def test_chat_with_reasoning_and_calls(scripted_fronts, parser, data, sizes, ope
 @given(data=st.data(), size=st.integers(1, 9), begun=st.booleans())
 def test_the_readers_do_not_depend_on_where_text_is_cut(form, data, size, begun):
     def read(pieces):
-        thoughts, reader = ReasoningReader(begun), CallReader(form)
+        thoughts, reader = ReasoningReader(begun), call_reader(form)
         reasoning, content, calls = "", "", {}
         for index, piece in enumerate(pieces, 1):
             thought, text = thoughts.add(piece, index == len(pieces))
@@ -171,6 +175,7 @@ TWO_CALLS = {
         f"<|tool_calls_begin|><|tool_call_begin|>f<|tool_sep|>{TRICKY}<|tool_call_end|>"
         "<|tool_call_begin|>g<|tool_sep|>{}<|tool_call_end|><|tool_calls_end|>"
     ),
+    "granite": f'<tool_call>[{{"name": "f", "arguments": {TRICKY}}}, {{"name": "g", "arguments": {{}}}}]',
 }
 
 
@@ -184,6 +189,18 @@ def test_each_familys_calls_are_read(scripted_fronts, parser):
     single = chat(scripted, text, parallel_tool_calls=False)
     assert (calls_of(single), single["message"]["content"]) == ([("f", TRICKY)], None)
     assert "tool_calls" not in chat(scripted, text, tool_choice="none")["message"]
+
+
+def test_granites_odd_lists_lose_nothing(scripted_fronts):
+    scripted = scripted_fronts("granite")
+    text = '<|tool_call|> [\n {"arguments": {"a": 1}, "name": "f"},\n {"name": "g", "arguments": {}}\n] Done.'
+    choice = chat(scripted, text)
+    assert (calls_of(choice), choice["message"]["content"]) == ([("f", '{"a": 1}'), ("g", "{}")], " Done.")
+    cut_short = chat(scripted, '<tool_call>[{"name": "f", "arguments": {}}, {"na', end=())
+    assert (calls_of(cut_short), cut_short["message"]["content"]) == ([("f", "{}")], ', {"na')
+    for broken in ("Use <tool_call> so. ", "<tool_call>[1]", "<tool_call>[]", '[{"name": "f"}]'):
+        choice = chat(scripted, broken)
+        assert (choice["message"]["content"], choice["finish_reason"]) == (broken, "stop")
 
 
 def test_odd_calls_lose_nothing(scripted_fronts):

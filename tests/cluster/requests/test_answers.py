@@ -68,7 +68,7 @@ def test_an_answer_does_not_depend_on_how_updates_were_grouped(intake, words, st
         if found := sorted((text.index(stop), len(stop)) for stop in stops if stop in text):
             text = text[: found[0][0] + keep * found[0][1]]
             break
-    assert (piece.text, piece.token_ids, len(piece.logprobs)) == (text, token_ids[:count], count)
+    assert (piece.text, list(piece.token_ids), len(piece.logprobs)) == (text, token_ids[:count], count)
     assert whole.finish_reason == ("stop" if found else "length")
 
 

@@ -154,6 +154,9 @@ def test_a_grammar_holds_calls_to_each_familys_form(accepts, parser):
         return Turn("maybe", tool_use(tools, choice, parallel, parser))
 
     def calls(*arguments, name="f"):
+        if form.list_openers:
+            listed = ", ".join(f'{{"name": "{name}", "arguments": {text}}}' for text in arguments)
+            return f"<tool_call>[{listed}]"
         each = [form.opener + form.head % name + text + form.tail + form.closer for text in arguments]
         return form.between.join(each).join(form.section or ("", ""))
 
