@@ -179,12 +179,10 @@ class Frontend:
 
 async def _reserve(account: Account, cost: costs.AnswersCost, body: Body) -> None:
     """For the longest answers, if a length is stated and they fit. The rest is charged as it comes."""
-    budget, size = account.budget, account.size + cost.up_to(None)
+    size, most = account.size + cost.up_to(None), account.budget.ceiling(account.budget.limit, lasting=True)
     stated = body.max_tokens is not None or body.max_completion_tokens is not None
-    if not stated or size > budget.ceiling(size, lasting=True):
-        size = account.size + max(
-            cost.least(), min(cost.up_to(_USUAL_LENGTH), (budget.limit - account.size) // 2)
-        )
+    if not stated or size > most:
+        size = account.size + max(cost.least(), min(cost.up_to(_USUAL_LENGTH), (most - account.size) // 2))
     await account.wait_for(size, _LOWER, "max_tokens", lasting=True)
 
 
