@@ -1,4 +1,4 @@
-"""The front under the largest legal requests: python -m tests.support.front_load [BUDGET_MIB] [SEED]
+"""The front under the largest legal requests: python -m tests.support.front_load [BUDGET_MIB SEED TIMES]
 
 The real front runs in a process of its own, over a replica that answers at once. It is killed, as a
 container would be, if its resident memory passes the budget plus 300 MiB. Clients send a seeded mix until
@@ -143,7 +143,7 @@ def ask(client, route, body, mark, wanted):
     return response.status_code if response.status_code != 200 else "whole" if found == wanted else "broken"
 
 
-def run(budget, seed=0):
+def run(budget, seed=0, times=10):
     context, cases, outcomes = multiprocessing.get_context("spawn"), mix(), Counter()
     charged, total, health, over = context.SimpleQueue(), [0], [], threading.Event()
     with socket.create_server(("127.0.0.1", 0)) as listener:
@@ -155,7 +155,7 @@ def run(budget, seed=0):
     lock = threading.Lock()
 
     def send(_):
-        while total[0] < 10 * budget:
+        while total[0] < times * budget:
             with lock:
                 name = next(names)
             while (outcome := ask(client, *cases[name])) == 429:
@@ -198,7 +198,7 @@ def run(budget, seed=0):
 
 
 if __name__ == "__main__":
-    result = run(int((sys.argv[1:2] or [2048])[0]) * MIB, *map(int, sys.argv[2:3]))
+    result = run(int((sys.argv[1:2] or [2048])[0]) * MIB, *map(int, sys.argv[2:4]))
     for (name, outcome), count in sorted(result["outcomes"].items(), key=str):
         print(f"{name:40} {outcome}: {count}")
     print(*(f"{name} {result[name] // MIB} MiB" for name in ("resting", "peak", "charged")), sep=", ")
