@@ -59,6 +59,8 @@ moved.install()
 
 
 def __getattr__(name: str) -> object:
+    if name == "__version__":
+        return import_module("samebits.version").release()
     if name not in _HOMES:
         raise AttributeError(f"module 'samebits' has no attribute {name!r}")
     return getattr(import_module(f"samebits.{_HOMES[name]}"), name)

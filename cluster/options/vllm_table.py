@@ -73,10 +73,10 @@ _IGNORED = {
     "Logs, metrics and profiling.": """
         aggregate-engine-logging collect-detailed-traces=... cudagraph-metrics custom-histogram-buckets=
         disable-access-log-for-endpoints= disable-log-requests+ disable-uvicorn-access-log
-        enable-layerwise-nvtx-tracing enable-log-deltas enable-log-outputs enable-log-requests
+        enable-layerwise-nvtx-tracing enable-log-deltas enable-log-outputs
         enable-logging-iteration-details enable-mfu-metrics enable-per-request-metrics
         enable-server-load-tracking fail-on-environ-validation jit-monitor-mode= jit-monitor-verbose
-        kv-cache-metrics kv-cache-metrics-sample= log-error-stack log-level= logging-config= max-log-len=
+        kv-cache-metrics kv-cache-metrics-sample= log-error-stack logging-config= max-log-len=
         otlp-traces-endpoint= per-request-spec-decode-metrics= profiler-config= ray-workers-use-nsight
         show-hidden-metrics-for-version= uvicorn-log-level=""",
     "The server has limits and routes of its own.": """
@@ -147,7 +147,7 @@ _REFUSED = {
     "Use `--skip-tokenizer-init`.": "tokens-only",
     "Use `--enable-weight-updates`.": "weight-transfer-config=",
     "The server speaks plain HTTP on `--host` and `--port`. Put a proxy before it.": """
-        allow-credentials allowed-headers= allowed-methods= allowed-origins= enable-request-id-headers
+        allow-credentials allowed-headers= allowed-methods= allowed-origins=
         enable-ssl-refresh grpc grpc-port= root-path= ssl-ca-certs= ssl-cert-reqs=0 ssl-certfile=
         ssl-ciphers= ssl-keyfile= uds=""",
 }

@@ -19,7 +19,6 @@ from samebits.cluster.requests.params import SamplingParams, cache_salt, kept_to
 from samebits.cluster.text.chat import ChatTemplate, Message, load_chat_template
 from samebits.cluster.text.tokenizer import Prompt, Tokenizer
 from samebits.errors import RequestError
-from samebits.workers.checkpoints.locate import locate
 from samebits.workers.messages import EngineInfo, Request, Sampling
 from samebits.workers.validation import PRIORITY, check_number, check_request
 
@@ -49,7 +48,7 @@ class Intake:
         if folder is not None and not front.skip_tokenizer_init:
             self.tokenizer = Tokenizer(folder)
             self.template = load_chat_template(folder, self.tokenizer, front)
-        if front.tool_call_parser and self.template and "tools" not in self.template.source:
+        if front.tool_call_parser and self.template and not self.template.shows_tools:
             logger.warning(
                 "The chat template never shows the model its tools. Give one with --chat-template."
             )
@@ -170,10 +169,3 @@ class Intake:
         if self.tokenizer is None:
             raise RequestError("There is no tokenizer (--skip-tokenizer-init). Send token ids.", param)
         return self.tokenizer
-
-
-def load_intake(model: str, front: FrontOptions) -> Intake:
-    """Every way in starts here, so the log's level is set here too."""
-    if front.log_level:
-        logging.getLogger("samebits").setLevel(front.log_level.upper())
-    return Intake(locate(model, weights=False), front)

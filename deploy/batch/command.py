@@ -48,6 +48,7 @@ def settings_of(options: Options) -> Json:
         settings[name] = json.loads(text) if short else hashlib.sha256(text.encode()).hexdigest()[:32]
     if not options.engine.invariant:  # there is no fingerprint to tell models apart
         settings |= {"model": options.engine.model, "load_format": options.engine.load_format}
+        settings |= {"revision": options.engine.revision} if options.engine.revision else {}
     return settings
 
 

@@ -5,7 +5,6 @@ import asyncio
 import logging
 import sys
 from collections.abc import Sequence
-from importlib import metadata
 from pathlib import Path
 
 from samebits.cluster.options.combined import OPTIONS, from_flags
@@ -17,6 +16,7 @@ from samebits.deploy.cli.words import plain_words, read_config
 from samebits.deploy.smoke.endpoint_flags import add_endpoint_arguments
 from samebits.errors import SamebitsError
 from samebits.kernels import arithmetic
+from samebits.version import release
 from samebits.workers.config import EngineConfig
 
 _MODEL_HELP = "a Hugging Face name or a folder"
@@ -39,7 +39,9 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="samebits", description="LLM serving that gives the same bits for the same request."
     )
-    parser.add_argument("--version", action="version", version=_version())
+    parser.add_argument(
+        "--version", action="version", version=f"samebits {release()}, arithmetic {arithmetic.VERSION}"
+    )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, summary, add_arguments, run in COMMANDS:
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
@@ -59,14 +61,6 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
 
 def configure(args: argparse.Namespace) -> EngineConfig:
     return from_flags(args).engine
-
-
-def _version() -> str:
-    try:
-        release = metadata.version("samebits")
-    except metadata.PackageNotFoundError:
-        release = "(not installed)"
-    return f"samebits {release}, arithmetic {arithmetic.VERSION}"
 
 
 def _configured(command: argparse.ArgumentParser, words: list[str]) -> tuple[str | None, list[str]]:

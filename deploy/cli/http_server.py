@@ -16,6 +16,7 @@ import uvloop
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from samebits.cluster.http.app import create_app
+from samebits.cluster.http.connections import LimitedConnection
 from samebits.cluster.http.errors import explain
 from samebits.cluster.launch import Prepared, open_frontend, prepare
 from samebits.cluster.options.combined import Options
@@ -85,6 +86,7 @@ class _Http:
         self._server = _Uvicorn(
             uvicorn.Config(
                 self,
+                http=LimitedConnection,
                 lifespan="off",
                 log_level="warning",
                 timeout_keep_alive=75,  # longer than clients keep an idle connection, so they close first

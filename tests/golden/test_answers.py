@@ -11,11 +11,12 @@ from tests.support.checkpoints import FAMILIES
 from tests.support.recording import compute
 
 ANSWERS = Path(__file__).with_name("answers")
+GROUPS = Path(__file__).with_name("groups")
 NAMES = ["smollm2", *FAMILIES]
 
 
-def read(name):
-    recorded = json.loads((ANSWERS / f"{name}.json").read_text())
+def read(name, folder=ANSWERS):
+    recorded = json.loads((folder / f"{name}.json").read_text())
     assert recorded["device"].startswith("NVIDIA H100") and recorded["graph_replays"] > 0
     return recorded
 
@@ -38,6 +39,14 @@ def test_a_cpu_computes_the_recorded_bits(name):
 def test_a_gpu_computes_the_recorded_bits(name, eager):
     stats = check(read(name), device="cuda", enforce_eager=eager)
     assert (stats.graph_replays == 0) == eager
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("name", ["qwen3", "deepseek_v3"])
+def test_samples_whose_prompt_a_gpu_read_once_get_the_recorded_bits(name, device):
+    recorded = read(name, GROUPS)
+    assert recorded["steps_with_shared_prefixes"] >= len(recorded["waves"])
+    check(recorded, device=device)
 
 
 @pytest.mark.parametrize("name", FAMILIES)

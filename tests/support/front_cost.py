@@ -15,8 +15,9 @@ import uvicorn
 import uvloop
 
 from samebits.cluster.options.front import FrontOptions
-from samebits.cluster.requests.intake import load_intake
+from samebits.cluster.requests.intake import Intake
 from samebits.cluster.routing import wire
+from samebits.workers.checkpoints.locate import locate
 from samebits.workers.messages import EngineStats, TokenLogprobs, Update
 from tests.support.checkpoints import SMOLLM2
 from tests.support.scripted_front import ScriptedFront, raw_post
@@ -84,7 +85,7 @@ async def measure(scripted, address, route, body, behind):
 
 async def main():
     front = FrontOptions(api_key=None, tool_call_parser="hermes")
-    scripted = ScriptedFront(load_intake(SMOLLM2, front), front)
+    scripted = ScriptedFront(Intake(locate(SMOLLM2, weights=False), front), front)
     server = uvicorn.Server(uvicorn.Config(scripted.app, lifespan="off", log_level="warning"))
     with socket.create_server(("127.0.0.1", 0), backlog=CLIENTS) as listener:
         serving = asyncio.create_task(server.serve([listener]))

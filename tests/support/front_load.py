@@ -26,7 +26,8 @@ from samebits.cluster.http.budget import Account
 from samebits.cluster.http.connections import LimitedConnection
 from samebits.cluster.http.exchange import exchange_of
 from samebits.cluster.options.front import FrontOptions
-from samebits.cluster.requests.intake import load_intake
+from samebits.cluster.requests.intake import Intake
+from samebits.workers.checkpoints.locate import locate
 from samebits.workers.messages import TokenLogprobs, Update
 from samebits.workers.orders import Abort, Add
 from tests.support.checkpoints import SMOLLM2
@@ -80,7 +81,7 @@ def memory(field, pid="self"):
 
 def serve(listener, budget, charged):
     front = FrontOptions(api_key=None, max_front_memory=budget, disable_log_stats=True)
-    scripted, resize = EagerFront(load_intake(SMOLLM2, front), front), Account.resize
+    scripted, resize = EagerFront(Intake(locate(SMOLLM2, weights=False), front), front), Account.resize
 
     def count_each_peak(account, size):
         account.peak = max(getattr(account, "peak", 0), size)
