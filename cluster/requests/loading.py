@@ -1,5 +1,6 @@
 """Reading a model's small files once, for the front and for its workers."""
 
+import logging
 from dataclasses import replace
 
 from samebits.cluster.options.combined import Options
@@ -9,6 +10,9 @@ from samebits.workers.models.layouts import check_layout
 
 
 def read_model(options: Options) -> tuple[ModelDescription, Intake]:
+    """Every way in starts here, so the log's level is set here too."""
+    if level := options.front.log_level:
+        logging.getLogger("samebits").setLevel(level.upper())
     description = describe_model(options.engine)
     check_layout(options.engine, description.spec)
     intake = Intake(description.folder, options.front)

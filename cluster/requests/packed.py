@@ -61,6 +61,11 @@ class PackedLogprobs(Sequence[TokenLogprobs]):
                 entry.logprob, *entry.top_ids, *entry.top_logprobs
             )
 
+    def chosen(self) -> list[float]:
+        """Each position's own logprob, without the cost of unpacking its alternatives."""
+        others = packed_bytes(self._alternatives) - packed_bytes(0)
+        return [logprob for (logprob,) in struct.iter_unpack(f"<f{others}x", self._records)]
+
     def since(self, start: int) -> "PackedLogprobs":
         """A copy of the positions from `start` on."""
         rest = PackedLogprobs()

@@ -17,6 +17,7 @@ from samebits.cluster.text.chat import Message
 from samebits.cluster.text.tokenizer import Prompt
 from samebits.deploy.offline.outputs import RequestOutput, request_output
 from samebits.errors import RequestError, SamebitsError
+from samebits.workers.garbage import rare_collections
 from samebits.workers.messages import EngineInfo
 
 if TYPE_CHECKING:
@@ -159,6 +160,7 @@ class LLM:
                 return self._intake.prompt(text)
         raise RequestError('A prompt must be a string or {"prompt_token_ids": [...]}.', "prompt")
 
+    @rare_collections()  # or making the outputs would set off a walk over all of torch's objects
     def _answer(
         self, prompts: list[Prompt], params: Params, use_tqdm: bool, priority: Sequence[int] | None = None
     ) -> list[RequestOutput]:

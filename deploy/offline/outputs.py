@@ -103,7 +103,7 @@ def _completion_output(answer: Answer, tokenizer: Tokenizer | None) -> Completio
         text=whole.text,
         token_ids=list(whole.token_ids),
         logprobs=Tables(answer.token_ids, whole.logprobs, tokenizer) if scored else None,
-        cumulative_logprob=sum(entry.logprob for entry in whole.logprobs) if scored else None,
+        cumulative_logprob=sum(answer.logprobs.chosen()) if scored else None,
         finish_reason=answer.finish_reason,
         stop_reason=answer.stop_reason,
         seed=sampling.seed,

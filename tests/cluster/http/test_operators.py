@@ -9,7 +9,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from samebits.cluster.fleet.control import Control
 from samebits.cluster.options.combined import from_keywords
-from samebits.cluster.requests.intake import Intake
+from samebits.cluster.requests.loading import read_model
 from samebits.errors import RequestError
 from tests.support.scripted_front import EOS, INFO
 from tests.support.server import wait_for
@@ -56,7 +56,7 @@ def test_the_log_level_is_an_option_and_vllms_variable(folder, monkeypatch, capl
     levels = []
     for variable, keyword in [("", None), ("ERROR", None), ("ERROR", "debug")]:
         monkeypatch.setenv("VLLM_LOGGING_LEVEL", variable)
-        Intake(folder, from_keywords("any", log_level=keyword, skip_tokenizer_init=True).front)
+        read_model(from_keywords(str(folder), log_level=keyword, skip_tokenizer_init=True))
         levels.append(logging.getLogger("samebits").level)
     assert levels == [logging.INFO, logging.ERROR, logging.DEBUG]
 

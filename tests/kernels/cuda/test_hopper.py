@@ -69,7 +69,7 @@ def test_every_tile_gives_the_bits_of_the_cpu(launched, tile, fp8):
             yield kernels.gated_linear(x, make.matrix(2 * 144, columns, fp8=fp8))
 
     kernel_cases.assert_agree(products(OneTile(tile)), products(CPU))
-    assert launched == {"_streamed"}
+    assert launched == {"_streamed_fp8" if tile.groups else "_streamed"}
 
 
 @triton.jit
