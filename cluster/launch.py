@@ -28,7 +28,7 @@ class Prepared:
 def prepare(options: Options) -> Prepared:
     """Needs no Ray, so what can be refused is refused quickly, and a download shows its progress here."""
     config = options.engine
-    progress.begin("Reading the model's configuration and tokenizer")
+    progress.stage = "Reading the model's configuration and tokenizer."  # unlogged: a refusal is one line
     description, intake = read_model(options)
     if config.load_format != "dummy":
         description.locate_weights()

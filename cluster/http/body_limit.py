@@ -18,6 +18,9 @@ class LimitBody:
         self._limit = limit
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":  # Ray Serve sends lifespan events, which have no body
+            await self._app(scope, receive, send)
+            return
         received, began, whole = 0, 0.0, False
 
         async def receive_within_limit() -> Message:

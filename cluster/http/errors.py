@@ -81,7 +81,7 @@ def handle_errors(app: FastAPI) -> None:
     async def handler(request: Request, error: Exception) -> Response:
         if isinstance(error, HTTPException) and error.detail in ("Not Found", "Method Not Allowed"):
             route = f"{request.method} {request.scope['path'][:200]}"
-            error.detail = f"There is no route {route}. GET /openapi.json lists those that there are."
+            error.detail = f"{error.detail}: there is no route {route}. GET /openapi.json lists the routes."
         return explain(error)
 
     for kind in (SamebitsError, RequestValidationError, HTTPException, Exception):

@@ -43,13 +43,13 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         "--version", action="version", version=f"samebits {release()}, arithmetic {arithmetic.VERSION}"
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    words = plain_words(argv)
     for name, summary, add_arguments, run in COMMANDS:
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         command.set_defaults(run=run, failure=1)
         add_arguments(command)
-        if "--tensor-parallel-size" in command._option_string_actions:
+        if name in words[:1] and "--tensor-parallel-size" in command._option_string_actions:
             add_vllm_flags(command)
-    words = plain_words(argv)
     chosen = commands.choices.get(words[0]) if words else None
     if chosen is None or "--config" not in chosen._option_string_actions:
         return parser.parse_args(words)

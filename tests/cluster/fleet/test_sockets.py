@@ -29,8 +29,8 @@ def test_only_a_rank_with_the_groups_key_is_heard(monkeypatch):
             assert not welcome.done()
 
             rank = await asyncio.to_thread(sockets.RankSockets, front.credentials, 0)
-            rank.send(wire.Heartbeat(0, computing=True))
-            assert list(await front.receive()) == [wire.Heartbeat(0, computing=True)]
+            rank.send(heartbeat := wire.Heartbeat(0, computing=True, advanced=False, stage="Starting."))
+            assert list(await front.receive()) == [heartbeat]
             sampling = Sampling(max_tokens=3, seed=-(2**63), temperature=0.1, logit_bias=((4, -0.3),))
             orders = wire.Message([Add(Request(1, [2, 3], sampling, answered=(4,))), Abort(9)], number=1)
             front.send(0, orders)

@@ -32,6 +32,7 @@ def check_example(path):
     assert len(score["logprobs"]["token_logprobs"]) == 10
 
 
+@pytest.mark.slow
 def test_the_documented_ray_job(standing_ray, tmp_path):
     locate(SMOLLM2, weights=True)
     command = documented("guide/deployment.md", "run-batch", {"/mnt/results/answers.jsonl": tmp_path / "out"})

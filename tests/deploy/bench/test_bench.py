@@ -18,7 +18,8 @@ from tests.support.checkpoints import FAMILIES, tiny_checkpoint
 def bench(monkeypatch):
     """Runs the command on a tiny model, with workloads to match."""
     monkeypatch.setattr("samebits.deploy.cli.commands._log_to_stderr", lambda: None)
-    for name, workload in zip(USUAL, [(5, 4, 6), (3, 40, 5), (1, 20, 8), (2, 90, 5)], strict=True):
+    small = [(5, 4, 6), (3, 40, 5), (1, 20, 8), (2, 90, 5), (2, 70, 4, False, 3)]
+    for name, workload in zip(USUAL, small, strict=True):
         monkeypatch.setitem(WORKLOADS, name, Workload(*workload))
     model = str(tiny_checkpoint(FAMILIES[0]))
     return lambda *flags: main(["bench", model, "--device", "cpu", "--no-invariant", *map(str, flags)])
@@ -27,7 +28,7 @@ def bench(monkeypatch):
 def test_the_table_and_the_file_agree(bench, tmp_path, capsys):
     assert bench("--json", tmp_path / "report.json") == 0
     report = json.loads((tmp_path / "report.json").read_text())
-    rows = [line.split() for line in capsys.readouterr().out.splitlines()[-4:]]
+    rows = [line.split() for line in capsys.readouterr().out.splitlines()[-len(USUAL) :]]
     assert [row[0] for row in rows] == list(report["workloads"]) == list(USUAL)
     for row, result in zip(rows, report["workloads"].values(), strict=True):
         assert len(result["runs"]) == 3

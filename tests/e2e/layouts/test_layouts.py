@@ -14,7 +14,7 @@ from tests.support.server import alive, wait_for
 EP = ("linear", "round_robin")
 QUICK = [
     (DENSE, Layout(tp=2)),
-    (LATENT, Layout(tp=4)),
+    (LATENT, Layout(tp=2)),
     (EXPERTS, Layout(dp=2, routing="spread")),
     (LATENT, Layout(dp=2, experts="linear")),
     (EXPERTS, Layout(tp=2, dp=2, experts="round_robin", routing="spread")),

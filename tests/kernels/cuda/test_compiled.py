@@ -20,7 +20,8 @@ SLOW = pytest.mark.slow
 
 def launched_kernels(package):
     source = "".join(path.read_text() for path in Path(package.__file__).parent.glob("*.py"))
-    return set(re.findall(r" launch\(\s*(?:\w+\.)?(\w+),", source))
+    # Attention's kernels go through a local `run`, which launches its argument.
+    return set(re.findall(r" (?:launch|run)\(\s*(?:\w+\.)?(\w+),", source)) - {"kernel"}
 
 
 def may_race(ptx):

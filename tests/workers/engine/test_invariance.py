@@ -172,7 +172,9 @@ def test_a_sample_of_a_group_on_a_gpu_gets_the_logits_that_it_gets_alone_on_a_cp
 def test_control_a_fork_without_its_copy_gets_other_logits(monkeypatch):
     monkeypatch.setattr(PagedAttention, "copy_block", lambda *arguments: None)
     _, logits = alone(DENSE, request := hidden_request(1))
-    assert not same_bits(hide_in_a_group(DENSE, request, 1, Counter())[1], logits)
+    _, hidden_logits = hide_in_a_group(DENSE, request, 0, seen := Counter())
+    assert seen["copies"] and not seen["preempted"]  # which could leave the right keys in the block
+    assert not same_bits(hidden_logits, logits)
 
 
 def test_sixteen_samples_compute_their_prompt_once():

@@ -15,6 +15,10 @@ from tests.support.forward import load, logits, random_tokens
 KEYS = "model.layers.1.self_attn.k_proj.weight"
 
 
+def remarks(caplog):
+    return [record.getMessage() for record in caplog.records if record.name != "samebits.workers.progress"]
+
+
 def change_tensors(folder, changes):
     """None removes a tensor."""
     tensors = read_tensors(folder) | changes
@@ -75,7 +79,7 @@ def test_other_floats_are_rounded_to_bf16_with_a_log_line(copy_of, caplog, dtype
     rounded = change_tensors(copy_of("llama"), {key: value.bfloat16() for key, value in tensors.items()})
     with caplog.at_level(logging.INFO, logger="samebits"):
         assert load(wide).weights_digest == load(rounded).weights_digest
-    assert caplog.messages == [f"Casting {name} weights to bf16."]
+    assert remarks(caplog) == [f"Casting {name} weights to bf16."]
 
 
 def test_the_router_bias_stays_fp32(caplog):
@@ -83,7 +87,7 @@ def test_the_router_bias_stays_fp32(caplog):
     with caplog.at_level(logging.INFO, logger="samebits"):
         bias = load(folder).layers[1].mlp.router_bias
     assert_same_bits(bias, read_tensors(folder)["model.layers.1.mlp.gate.e_score_correction_bias"])
-    assert (bias.dtype, caplog.messages) == (torch.float32, [])
+    assert (bias.dtype, remarks(caplog)) == (torch.float32, [])
 
 
 def test_the_prediction_layer_and_stored_frequencies_are_skipped(copy_of):
@@ -109,7 +113,7 @@ def test_a_trainers_wrappers_and_value_head_are_left_out_with_a_log_line(copy_of
     write_tensors(folder, {rename(name): tensor for name, tensor in tensors.items()})
     with caplog.at_level(logging.INFO, logger="samebits"):
         assert_same_model(folder, family)
-    assert [message.split()[0] for message in caplog.messages] == ["Reading", "Skipping"]
+    assert [message.split()[0] for message in remarks(caplog)] == ["Reading", "Skipping"]
 
 
 def test_a_tensor_under_two_names_is_refused(copy_of):
