@@ -53,12 +53,10 @@ def test_a_stream_outlasts_the_loss_of_a_node(layout, loss):
         other.enter_context(nodes.node(OTHER, 1))
         with start(nodes, layout, "--hang-timeout", "5") as server:
             expected = read(server.ready(), STREAM)
-            # Idle replicas take turns, so the next request goes to the other one.
-            while (
-                layout.dp > 1
-                and server.workers()[read(server, LONG | {"max_tokens": 1}).rank]["node"] != HEAD
-            ):
-                pass
+            # Idle replicas take new prompts in turn, and a prompt goes back to the replica that has it.
+            request = STREAM
+            if layout.dp > 1 and server.workers()[expected.rank]["node"] == HEAD:
+                request = STREAM | {"cache_salt": "new"}
 
             def lose_the_node(holder):
                 remote = [worker["pid"] for worker in server.workers() if worker["node"] == OTHER]
@@ -71,7 +69,7 @@ def test_a_stream_outlasts_the_loss_of_a_node(layout, loss):
                 if layout.dp == 1:  # the stream waits until a new node makes room for the group
                     other.enter_context(nodes.node(OTHER, 1))
 
-            stream = disturb(server, STREAM, "decode", lose_the_node)
+            stream = disturb(server, request, "decode", lose_the_node)
             print(f"{layout}, a node {loss}: the longest pause was {stream.pause:.2f} s")
             assert stream.choices == expected.choices
             if layout.dp > 1:
