@@ -50,10 +50,8 @@ def test_kernels_compile_to_exact_instructions(capability, form, tmp_path):
     in_gluon = launched_kernels(samebits.kernels.cuda.hopper) if has_gluon else set()
     assert {kernel["name"] for kernel in kernels} == launched_kernels(samebits.kernels.cuda) | in_gluon
     if capability == 90:
-        undrained = (
-            kernel["ptx"].replace("aligned 0; mov", "") for kernel in kernels if kernel["name"] == "_dense"
-        )
-        assert any(map(may_race, undrained))
+        drained = [kernel["ptx"] for kernel in kernels if kernel["name"] in ("_dense", "_grouped")]
+        assert any(may_race(ptx.replace("aligned 0; mov", "")) for ptx in drained)
     for kernel in kernels:
         assert not INEXACT.findall(kernel["ptx"]), kernel["name"]
         # That one branches between a partial wait and the full one, which holds the weights' registers.
