@@ -92,6 +92,11 @@ class EngineConfig:
     expert_placement_strategy: Literal["linear", "round_robin"] = option(
         "linear", "Under EP, `linear` gives each rank consecutive experts, and `round_robin` deals them out."
     )
+    gather: Literal["nccl", "symm_mem"] = option(
+        "nccl",
+        "How TP ranks on GPUs gather. `symm_mem` writes a small step's columns straight into the peers' "
+        "memory, and is checked against NCCL at each start.",
+    )
     logprobs_mode: Literal["raw_logprobs", "processed_logprobs"] = option(
         "raw_logprobs",
         "Report logprobs before (raw) or after (processed) penalties, temperature and truncation.",

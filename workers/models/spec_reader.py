@@ -1,6 +1,8 @@
 """From a configuration to a spec, by the keys that families share. This does not import torch."""
 
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from samebits.errors import StartupError
 from samebits.kernels.arithmetic import FP8_BLOCK, MAX_VOCABULARY
@@ -29,9 +31,10 @@ _UNIMPLEMENTED = (
 )
 
 
-def read_spec(folder: Path) -> ModelSpec:
+def read_spec(folder: Path, overrides: Mapping[str, Any] | None = None) -> ModelSpec:
+    """`overrides` replace keys of config.json."""
     _refuse_adapter(folder)
-    given = Settings(folder / CONFIG, read_json(folder / CONFIG))
+    given = Settings(folder / CONFIG, {**read_json(folder / CONFIG), **(overrides or {})})
     family = FAMILIES[given.choice("model_type", FAMILIES)]
     config = Settings(given.path, {**family.defaults, **given.values})
     layers, positions = config.integer("num_hidden_layers"), config.integer("max_position_embeddings")
