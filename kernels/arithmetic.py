@@ -11,6 +11,8 @@ DOT_MIN_EXPONENT = -133
 
 # Block-FP8 weights have one scale for this many columns.
 FP8_BLOCK = 128
+# MXFP4 weights have one power of two for this many columns.
+MXFP4_BLOCK = 32
 
 # Each of these is rounded to fp32 where it is used.
 LOG2_E = 1.4426950408889634
@@ -25,6 +27,19 @@ EXP2_FINE = (0.6931472, 0.24022648, 0.055503324, 0.009618437, 0.0013398875, 0.00
 KEY_TILE = 64
 KEY_CHUNK = 512
 LOWEST_SCORE = -(2.0**127)
+
+# GELU's tanh form, as the sigmoid of x * (GELU_LINEAR + GELU_CUBIC * x^2).
+GELU_LINEAR = 1.5957691216057308
+GELU_CUBIC = 0.07135481627260025
+
+# The gated delta rule. Its state advances this many positions at a time.
+DELTA_SPAN = 16
+L2_EPSILON = 1e-6
+# Decays are added as integers: -log2(decay), at most MAX_HALVINGS, with this many bits after the point.
+DECAY_BITS = 32
+MAX_HALVINGS = 127.0
+# Coefficients of u, u^3, ... for log2((1 + u) / (1 - u)).
+LOG2_SERIES = tuple(2 * LOG2_E / power for power in range(1, 14, 2))
 
 # Keeps a router's normaliser above zero.
 ROUTER_EPSILON = 1e-20

@@ -25,8 +25,17 @@ class Matrix:
     bias: Tensor | None = None
 
     @property
+    def is_mxfp4(self) -> bool:
+        return self.values.dtype == torch.uint8
+
+    @property
     def nbytes(self) -> int:
         return sum(part.nbytes for part in (self.values, self.scales, self.bias) if part is not None)
+
+
+def weight_size(values: Tensor) -> tuple[int, int]:
+    """The rows and columns of what `KernelSet.pack` takes."""
+    return values.shape[-2], values.shape[-1] * (2 if values.dtype == torch.uint8 else 1)
 
 
 @dataclass(frozen=True)
@@ -41,6 +50,18 @@ class Routing:
     top_groups: int = 1
     # A group's score is the sum of this many of its best experts' scores.
     group_leaders: Literal[1, 2] = 1
+
+
+@dataclass(frozen=True)
+class Activation:
+    """What a gate goes through before it multiplies. The slope and the limit belong to `clamped`."""
+
+    kind: Literal["silu", "gelu", "clamped", "sigmoid", "identity"]
+    slope: float = 0.0
+    limit: float = 0.0
+
+
+SILU, SIGMOID, IDENTITY = Activation("silu"), Activation("sigmoid"), Activation("identity")
 
 
 class Truncation(NamedTuple):
@@ -82,8 +103,23 @@ class DecoderKernels(Protocol[GroupsT]):
         """silu(gate) * up, where the first half of the rows gives gate and the second gives up. No bias."""
 
     @abstractmethod
+    def activate(self, gate: Tensor, x: Tensor, activation: Activation) -> Tensor:
+        """activation(gate) * x, for [tokens, width]. Either size of `gate` may be 1."""
+
+    @abstractmethod
+    def scale(self, x: Tensor, factor: float) -> Tensor: ...
+
+    @abstractmethod
+    def add(self, x: Tensor, residual: Tensor, scale: float = 1.0) -> Tensor:
+        """The sum of `add_norm`, alone."""
+
+    @abstractmethod
+    def softcap(self, logits: Tensor, cap: float) -> Tensor:
+        """cap * tanh(logits / cap), in fp32."""
+
+    @abstractmethod
     def norm(self, x: Tensor, gain: Tensor, epsilon: float) -> Tensor:
-        """RMSNorm of each row of [tokens, width]."""
+        """RMSNorm of each row of [tokens, width]. Any gain, here or in attention, may be fp32."""
 
     @abstractmethod
     def add_norm(
@@ -111,7 +147,7 @@ class DecoderKernels(Protocol[GroupsT]):
 
     @abstractmethod
     def expert_linear(self, x: Tensor, weight: Matrix, groups: GroupsT) -> Tensor:
-        """`linear` by each slot's expert: [tokens, slots, columns] to [tokens, slots, rows]."""
+        """`linear` by each slot's expert: [tokens, (slots,) columns] to [tokens, slots, rows]."""
 
     @abstractmethod
     def combine(self, outputs: Tensor, weights: Tensor, shared: Tensor | None = None) -> Tensor:
@@ -131,17 +167,25 @@ class KernelSet(DecoderKernels[GroupsT]):
 
         `values` is [rows, columns] or [stack, rows, columns], in bf16 or float8_e4m3fn. FP8 comes with fp32
         `scales`, one for each row and each FP8_BLOCK columns, so that rows can be cut and joined freely.
-        `bias` is bf16 [rows].
+        MXFP4 is uint8 with two columns to a byte, and its `scales` are uint8 too: an exponent for each
+        MXFP4_BLOCK columns. `bias` is bf16, one for each row of each matrix.
         """
 
         def place(part: Tensor | None) -> Tensor | None:
             return None if part is None else part.to(self.device).contiguous()
 
-        rows, columns = values.shape[-2:]
+        rows, columns = weight_size(values)
         return Matrix(rows, columns, values.to(self.device).contiguous(), place(scales), place(bias))
 
     def embed(self, table: Matrix, ids: Tensor) -> Tensor:
         return table.values.index_select(0, ids)
+
+    # torch rounds these single operations alike on every device.
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        return x.float().mul_(factor).bfloat16()
+
+    def add(self, x: Tensor, residual: Tensor, scale: float = 1.0) -> Tensor:
+        return residual + x if scale == 1 else x.float().mul_(scale).add_(residual).bfloat16()
 
     @abstractmethod
     def head_linear(self, x: Tensor, weight: Matrix, scale: float = 1.0) -> Tensor:

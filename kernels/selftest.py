@@ -7,24 +7,29 @@ import hashlib
 import logging
 import math
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from samebits.kernels.arithmetic import FP8_BLOCK, KEY_CHUNK, KEY_TILE
+from samebits.kernels.arithmetic import DELTA_SPAN, FP8_BLOCK, KEY_CHUNK, KEY_TILE, MXFP4_BLOCK
 from samebits.kernels.attention.base import (
     AttentionShape,
     Capacity,
+    DeltaShape,
+    DeltaWeights,
     HeadNorms,
     LatentWeights,
     PagedAttention,
+    StateLayout,
     StepLayout,
 )
+from samebits.kernels.attention.groups import CacheGroups
 from samebits.kernels.backends.selector import select
-from samebits.kernels.interface import GREEDY, KernelSet, Matrix, Routing, Truncation
+from samebits.kernels.backends.table import DELTA_RULES
+from samebits.kernels.interface import GREEDY, Activation, KernelSet, Matrix, Routing, Truncation
 
 logger = logging.getLogger(__name__)
 
@@ -36,6 +41,10 @@ KNOWN_ANSWERS = {
     "experts": "30c441e7abff4ba6",
     "fp8_linear": "a43ae064ae185292",
     "latent_attention": "b46521a6d6e47761",
+    "windowed_attention": "10ca5aeb0c271fa6",
+    "delta_rule": "3a5cbe165a67a088",
+    "activations": "398857ac9e6ffd95",
+    "mxfp4_experts": "30e7d74f96f61d1a",
 }
 
 _TOKENS, _ROWS, _COLUMNS = 5, 64, 2 * FP8_BLOCK
@@ -132,11 +141,11 @@ class _Probe:
         tokens, scores = self.kernels.draw_and_score(logits, noise.to(device), truncation, 5)
         yield from (tokens, *scores)
 
-    def _steps(self, shape: AttentionShape) -> Iterator[tuple[Any, slice]]:
+    def _steps(self, shape: AttentionShape, pairs: int = _HEAD_SIZE // 2) -> Iterator[tuple[Any, slice]]:
         """A backend that has begun a prefill past the first chunk, then a decode; and the tokens of each."""
         kernels, length = self.kernels, _PROMPT + 1
         selection = select(shape, kernels.device.type, True, None, KEY_TILE)
-        rotary = self._fp32(-1, length, 2, shape.head_size // 2)
+        rotary = self._fp32(-1, length, 2, pairs)
         attention: PagedAttention = selection.build(
             kernels, shape, Capacity(length, 1, length, KEY_TILE), rotary
         )
@@ -144,7 +153,8 @@ class _Probe:
         attention.allocate(blocks)
         for start, count in ((0, _PROMPT), (_PROMPT, 1)):
             parts = ([start], [count], [_PROMPT], [0, blocks], range(blocks)[::-1])
-            attention.begin(StepLayout(*(np.array(part, np.int32) for part in parts)), count)
+            starts, counts, prompts, offsets, table = (np.array(part, np.int32) for part in parts)
+            attention.begin(StepLayout(starts, counts, prompts, offsets, table), count)
             yield attention, slice(start, start + count)
 
     def attention(self) -> Iterator[Tensor]:
@@ -162,9 +172,51 @@ class _Probe:
         for attention, tokens in self._steps(AttentionShape(1, _HEADS, 1, _HEAD_SIZE, 0.1, _LATENT_SIZE)):
             yield attention.attend(0, queries[tokens], latents[tokens], weights)
 
+    def windowed_attention(self) -> Iterator[Tensor]:
+        qkv, sinks = self._bf16(1, _PROMPT + 1, (_HEADS + 2) * _HEAD_SIZE), self._bf16(2, _HEADS)
+        norms = HeadNorms(self._fp32(1, _HEAD_SIZE), self._fp32(1, _HEAD_SIZE), _EPSILON)
+        shape = AttentionShape(1, _HEADS, 1, _HEAD_SIZE, 0.125, window=100, sinks=True, value_norm=True)
+        for attention, tokens in self._steps(shape, pairs=_HEAD_SIZE // 4):
+            yield attention.attend(0, qkv[tokens], norms, sinks)
 
-def answers(kernels: KernelSet[Any], *, mla: bool, experts: bool, fp8: bool) -> dict[str, str]:
-    """A digest of what `kernels` compute, for each operation that such a model uses."""
+    def delta_rule(self) -> Iterator[Tensor]:
+        """A prefill, and a decode that advances the state."""
+        shape, length = DeltaShape(1, _HEADS, _HEAD_SIZE, _HEAD_SIZE, 4), 3 * DELTA_SPAN + 1
+        qkv, gates = self._bf16(1, length, shape.channels), self._bf16(1, length, 2 * _HEADS)
+        weights = DeltaWeights(self._bf16(-1, shape.channels * shape.taps), *-self._bf16(2, 2, _HEADS).abs())
+        capacity = Capacity(length, 1, length, KEY_TILE, CacheGroups(state_blocks=1))
+        rule = DELTA_RULES[qkv.device.type](shape, capacity, qkv.new_zeros(length, dtype=torch.int32))
+        rule.cache = qkv.new_zeros(1, rule.record.size)
+        for step in ((0, length - 1, 0, 2 * DELTA_SPAN), (length - 1, 1, 2 * DELTA_SPAN, 3 * DELTA_SPAN)):
+            start, count, before, after = np.array(step, np.int32)[:, None]
+            rule.begin(
+                StepLayout(start, count, count, count, count), StateLayout(0 * start[None], before, after)
+            )
+            yield rule.apply(0, qkv[step[0] :][: step[1]], gates[step[0] :][: step[1]], weights)
+
+    def activations(self) -> Iterator[Tensor]:
+        gate, x = self._bf16(3, _ROWS, _COLUMNS), self._bf16(3, _ROWS, _COLUMNS)
+        for activation in (
+            Activation("silu"),
+            Activation("gelu"),
+            Activation("sigmoid"),
+            Activation("clamped", 1.702, 7),
+        ):
+            yield self.kernels.activate(gate, x, activation)
+        yield self.kernels.softcap(self._fp32(5, _TOKENS, _VOCABULARY), 30)
+
+    def mxfp4_experts(self) -> Iterator[Tensor]:
+        kernels, codes = self.kernels, self._integers(8, _EXPERTS, _ROWS, _COLUMNS // 2).byte()
+        exponents = (self._integers(3, _EXPERTS, _ROWS, _COLUMNS // MXFP4_BLOCK) + 120).byte()
+        groups = kernels.group(self._integers(3, _TOKENS, _SLOTS).int().to(kernels.device), _EXPERTS)
+        weight = kernels.pack(codes, exponents, self._bf16(12, _EXPERTS * _ROWS))
+        yield kernels.expert_linear(self._inputs(_TOKENS, _SLOTS), weight, groups)
+
+
+def answers(
+    kernels: KernelSet[Any], *, mla: bool, experts: bool, fp8: bool, more: Collection[str] = ()
+) -> dict[str, str]:
+    """A digest of what `kernels` compute, for each operation that such a model uses. `more` names others."""
     operations: list[Callable[[_Probe], Iterator[Tensor]]] = [
         _Probe.linear,
         _Probe.norm,
@@ -172,6 +224,7 @@ def answers(kernels: KernelSet[Any], *, mla: bool, experts: bool, fp8: bool) -> 
         _Probe.latent_attention if mla else _Probe.attention,
         *([_Probe.experts] if experts else []),
         *([_Probe.fp8_linear] if fp8 else []),
+        *(getattr(_Probe, name) for name in more),
     ]
     digests = {}
     for operation in operations:
@@ -182,9 +235,11 @@ def answers(kernels: KernelSet[Any], *, mla: bool, experts: bool, fp8: bool) -> 
     return digests
 
 
-def deviation(kernels: KernelSet[Any], *, mla: bool, experts: bool, fp8: bool) -> str | None:
+def deviation(
+    kernels: KernelSet[Any], *, mla: bool, experts: bool, fp8: bool, more: Collection[str] = ()
+) -> str | None:
     """None if the known answers match, else a digest of what this device computes."""
-    found = answers(kernels, mla=mla, experts=experts, fp8=fp8)
+    found = answers(kernels, mla=mla, experts=experts, fp8=fp8, more=more)
     differing = [name for name, digest in found.items() if digest != KNOWN_ANSWERS[name]]
     if not differing:
         return None

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from samebits.kernels.arithmetic import LOG2_E
+from samebits.kernels.attention.groups import ALL_KEYS, CacheGroups
 from samebits.kernels.interface import KernelSet, Matrix
 
 Ints = NDArray[np.int32]
@@ -19,7 +20,7 @@ Ints = NDArray[np.int32]
 
 @dataclass(frozen=True)
 class AttentionShape:
-    """One rank's share of a model's attention."""
+    """One rank's share of some layers' attention."""
 
     layers: int
     heads: int
@@ -27,6 +28,10 @@ class AttentionShape:
     head_size: int  # with MLA, the size of the rotated part alone
     scale: float  # of the scores, before the softmax
     latent_size: int = 0  # above 0 with MLA
+    window: int = 0  # how many keys a query sees, its own included, or 0 for all
+    sinks: bool = False
+    value_norm: bool = False  # an RMSNorm of each value head, with no gain
+    shares_pool: bool = False  # with other kinds of layer
 
     @property
     def uses_mla(self) -> bool:
@@ -39,6 +44,30 @@ class AttentionShape:
 
 
 @dataclass(frozen=True)
+class DeltaShape:
+    """One rank's share of a Gated DeltaNet layer. Consecutive value heads share a key head."""
+
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+    taps: int  # of the convolution
+
+    @property
+    def group(self) -> int:
+        return self.value_heads // self.key_heads
+
+    @property
+    def channels(self) -> int:
+        """Queries, then keys, then values."""
+        return 2 * self.key_heads * self.key_size + self.value_heads * self.value_size
+
+    @property
+    def query_scale(self) -> float:
+        return 1 / math.sqrt(self.key_size)
+
+
+@dataclass(frozen=True)
 class Capacity:
     """The largest step that a backend will be given."""
 
@@ -46,6 +75,18 @@ class Capacity:
     sequences: int
     length: int
     block_size: int
+    groups: CacheGroups = ALL_KEYS
+
+    def most_blocks(self, length: int) -> int:
+        return self.groups.most_blocks(length, self.tokens, self.block_size)
+
+
+class StateLayout(NamedTuple):
+    """Each sequence's recurrent state covers the positions before a multiple of DELTA_SPAN."""
+
+    blocks: Ints  # [sequences, blocks of a state]
+    before: Ints  # that position, as the step begins
+    after: Ints  # and where the step is to leave it
 
 
 @dataclass(frozen=True)
@@ -57,6 +98,9 @@ class StepLayout:
     prompt_lengths: Ints
     block_offsets: Ints  # sequence i owns blocks[block_offsets[i] : block_offsets[i + 1]]
     blocks: Ints  # for each sequence, just the blocks that hold positions 0 to start + count - 1
+    # For a model with several kinds of layer. A made-up step may leave these out, and then computes nonsense.
+    more_blocks: tuple[Ints, ...] = ()  # like `blocks`, for each group after the first
+    states: StateLayout | None = None
 
     @property
     def first_rows(self) -> Ints:
@@ -87,6 +131,14 @@ class LatentWeights(NamedTuple):
     value_up: Matrix  # [heads, a value's size, latent size]
 
 
+class DeltaWeights(NamedTuple):
+    """What Gated DeltaNet has between its projections."""
+
+    taps: Tensor  # [channels * taps], each channel's oldest first
+    log_rates: Tensor  # [value heads], as is the next
+    step_biases: Tensor
+
+
 class DecoderAttention(Protocol):
     """Attention as the decoder uses it, with a method for each kind of layer. A trainer has its own."""
 
@@ -97,18 +149,21 @@ class DecoderAttention(Protocol):
     def faults(self) -> Tensor | None:
         """As in PagedAttention, or None if a fault shows as NaN in the output."""
 
-    def attend_heads(self, layer: int, qkv: Tensor, norms: HeadNorms | None) -> Tensor:
+    def attend_heads(self, layer: int, qkv: Tensor, norms: HeadNorms | None, sinks: Tensor | None) -> Tensor:
         """See `HeadAttention.attend`."""
 
     def attend_latents(self, layer: int, queries: Tensor, latents: Tensor, weights: LatentWeights) -> Tensor:
         """See `LatentAttention.attend`."""
 
+    def apply_delta_rule(self, layer: int, qkv: Tensor, gates: Tensor, weights: DeltaWeights) -> Tensor:
+        """See `DeltaRule.apply`."""
+
 
 class PagedAttention(ABC):
     """Owns the cache of every layer. A step is one `begin`, then one `attend` for each layer.
 
-    `rotary` is fp32 [positions, 2, head_size / 2]: cosines, then sines. Element i of a head turns with
-    element i + head_size / 2.
+    `rotary` is fp32 [positions, 2, pairs]: cosines, then sines. Element i of a head turns with element
+    i + pairs, and those after the pairs stay. A table of [positions, 4, pairs] has the queries' own last.
     """
 
     cache: Tensor
@@ -157,22 +212,33 @@ class PagedAttention(ABC):
         """
 
     # A backend is built for a model's shape, so it is asked only for the kind that it overrides.
-    def attend_heads(self, layer: int, qkv: Tensor, norms: HeadNorms | None) -> Tensor:
+    def attend_heads(self, layer: int, qkv: Tensor, norms: HeadNorms | None, sinks: Tensor | None) -> Tensor:
         raise NotImplementedError
 
     def attend_latents(self, layer: int, queries: Tensor, latents: Tensor, weights: LatentWeights) -> Tensor:
+        raise NotImplementedError
+
+    def apply_delta_rule(self, layer: int, qkv: Tensor, gates: Tensor, weights: DeltaWeights) -> Tensor:
         raise NotImplementedError
 
 
 class HeadAttention(PagedAttention):
     """Multi-head and grouped-query attention."""
 
-    def attend_heads(self, layer: int, qkv: Tensor, norms: HeadNorms | None) -> Tensor:
-        return self.attend(layer, qkv, norms)
+    def attend_heads(self, layer: int, qkv: Tensor, norms: HeadNorms | None, sinks: Tensor | None) -> Tensor:
+        return self.attend(layer, qkv, norms, sinks)
 
     @abstractmethod
-    def attend(self, layer: int, qkv: Tensor, norms: HeadNorms | None = None) -> Tensor:
-        """From [rows, (heads + 2 * kv_heads) * head_size], not yet rotated, to [rows, heads * head_size]."""
+    def attend(
+        self, layer: int, qkv: Tensor, norms: HeadNorms | None = None, sinks: Tensor | None = None
+    ) -> Tensor:
+        """From [rows, (heads + 2 * kv_heads) * head_size], not yet rotated, to [rows, heads * head_size].
+
+        Given queries alone, it attends over what this step has stored in `layer`. `sinks` is [heads].
+        """
+
+    def has_keys(self, qkv: Tensor) -> bool:
+        return qkv.shape[1] > self.shape.heads * self.shape.head_size
 
 
 class LatentAttention(PagedAttention):

@@ -95,6 +95,8 @@ class _Needs:
         if shape.uses_mla and shape.latent_size not in backend.latent_sizes:
             sizes = describe_sizes(backend.latent_sizes)
             return f"does not take latent size {shape.latent_size} (only {sizes})"
+        if (shape.window or shape.sinks or shape.shares_pool) and not backend.hybrid:
+            return "does not take windows, sinks or several kinds of layer"
         if self.invariant and backend.tier is Tier.NONE:
             return "is not invariant, so it needs --no-invariant"
         if backend.needs_flashinfer and _flashinfer_version() is None:

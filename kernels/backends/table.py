@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from samebits.kernels.attention.base import AttentionShape, Capacity, PagedAttention
+    from samebits.kernels.attention.base import AttentionShape, Capacity, DeltaShape, PagedAttention
+    from samebits.kernels.attention.delta import DeltaRule
     from samebits.kernels.interface import KernelSet
 
     Build = Callable[[KernelSet[Any], AttentionShape, Capacity, Tensor], PagedAttention]
@@ -37,6 +38,7 @@ class Backend:
     preferred_block_size: int
     needs_flashinfer: bool = False
     build: Build
+    hybrid: bool = False  # it takes windows, sinks and a pool that several kinds of layer share
 
     @property
     def uses_mla(self) -> bool:
@@ -57,6 +59,18 @@ def _triton(
     from samebits.kernels.cuda.attention import TritonAttention, TritonLatentAttention
 
     return (TritonLatentAttention if shape.uses_mla else TritonAttention)(kernels, shape, capacity, rotary)
+
+
+def _triton_delta_rule(shape: DeltaShape, capacity: Capacity, faults: Tensor) -> DeltaRule:
+    from samebits.kernels.cuda.delta import TritonDeltaRule
+
+    return TritonDeltaRule(shape, capacity, faults)
+
+
+def _cpu_delta_rule(shape: DeltaShape, capacity: Capacity, faults: Tensor) -> DeltaRule:
+    from samebits.kernels.cpu.delta import CpuDeltaRule
+
+    return CpuDeltaRule(shape, capacity, faults)
 
 
 def _flashinfer(
@@ -116,10 +130,11 @@ BACKENDS = (
         name="TRITON_ATTN",
         device_type="cuda",
         tier=Tier.FULL,
-        head_sizes=range(32, 257, 16),
+        head_sizes=range(32, 513, 16),
         block_sizes=_TRITON_BLOCK_SIZES,
         preferred_block_size=64,
         build=_triton,
+        hybrid=True,
     ),
     Backend(
         name="TRITON_MLA",
@@ -150,6 +165,7 @@ BACKENDS = (
         block_sizes=_ANY,
         preferred_block_size=16,
         build=_cpu,
+        hybrid=True,
     ),
     Backend(
         name="CPU_MLA",
@@ -162,6 +178,9 @@ BACKENDS = (
         build=_cpu,
     ),
 )
+
+# By device type. They serve with and without invariance.
+DELTA_RULES = {"cuda": _triton_delta_rule, "cpu": _cpu_delta_rule}
 
 # vLLM's names for the backends that do the same job.
 ALIASES = {"FLASH_ATTN": "TRITON_ATTN", "FLASH_ATTN_MLA": "TRITON_MLA"}

@@ -1,8 +1,10 @@
 """The attention backends of a CPU. They take any head size and any block size."""
 
+from typing import Literal
+
 import numpy as np
 import torch
-from torch import Tensor, bfloat16
+from torch import Tensor, bfloat16, float32
 
 from samebits.kernels.attention.base import (
     HeadAttention,
@@ -44,17 +46,20 @@ class _CpuPagedAttention(PagedAttention):
         heads: int,
         gain: Tensor | None,
         epsilon: float,
-        scale: float,
+        role: Literal["query", "key", "value"],
     ) -> Tensor:
-        size = self.shape.head_size
+        size, gain = self.shape.head_size, None if gain is None else gain.float()
+        _, tables, pairs = self.rotary.shape
         out = self._new_rows(heads, size)
         store.turn_heads(
             *(source, *strides, self._tokens, heads, size),
-            gain=address(gain, bfloat16, size),
+            gain=address(gain, float32, size),
             epsilon=float(epsilon),
-            rotary=self.rotary.data_ptr(),
+            rotary=self.rotary.data_ptr() + (role == "query") * (tables - 2) * pairs * float32.itemsize,
+            rotary_stride=tables * pairs,
+            half=0 if role == "value" else pairs,
             positions=self._positions.data_ptr(),
-            scale=float(scale),
+            scale=self.shape.query_scale if role == "query" else 1.0,
             out=out.data_ptr(),
         )
         return out
@@ -72,14 +77,15 @@ class _CpuPagedAttention(PagedAttention):
         )
 
     def _mix(
-        self, cache: Tensor, queries: Tensor, key_size: int, value_offset: int, value_size: int
+        self, cache: Tensor, queries: Tensor, value_offset: int, value_size: int, sinks: Tensor | None = None
     ) -> Tensor:
-        heads = self.shape.heads
+        heads, key_size = self.shape.heads, queries.shape[-1]
         out = self._new_rows(heads * value_size)
         paged_attention.mix(
             self._keys_read * heads * (key_size + value_size),
             *(address(queries, bfloat16, self._rows, heads, key_size), heads, key_size),
             *(cache.data_ptr(), self.shape.kv_heads, value_offset, value_size, self.capacity.block_size),
+            *(self.shape.window or len(self.rotary), address(sinks, bfloat16, heads)),
             *(self._sequences, *(table.data_ptr() for table in self._tables), out.data_ptr()),
         )
         return out
@@ -89,17 +95,24 @@ class CpuAttention(_CpuPagedAttention, HeadAttention):
     def cache_shape(self, blocks: int) -> tuple[int, ...]:
         return (blocks, self.capacity.block_size, self.shape.kv_heads, 2, self.shape.head_size)
 
-    def attend(self, layer: int, qkv: Tensor, norms: HeadNorms | None = None) -> Tensor:
+    def attend(
+        self, layer: int, qkv: Tensor, norms: HeadNorms | None = None, sinks: Tensor | None = None
+    ) -> Tensor:
         heads, kv_heads, size = self.shape.heads, self.shape.kv_heads, self.shape.head_size
         query_gain, key_gain, epsilon = norms or (None, None, 0.0)
-        raw_queries = address(qkv, bfloat16, self._rows, (heads + 2 * kv_heads) * size)
+        raw_queries = address(qkv, bfloat16, self._rows, (heads + 2 * kv_heads * self.has_keys(qkv)) * size)
         raw_keys = raw_queries + heads * size * bfloat16.itemsize
         values = raw_keys + kv_heads * size * bfloat16.itemsize
         cache, strides = self.cache[layer], (qkv.stride(0), size)
-        queries = self._turn(raw_queries, strides, heads, query_gain, epsilon, self.shape.query_scale)
-        keys = self._turn(raw_keys, strides, kv_heads, key_gain, epsilon, 1.0)
-        self._write(cache, keys, values, qkv.stride(0))
-        return self._mix(cache, queries, key_size=size, value_offset=size, value_size=size)
+        queries = self._turn(raw_queries, strides, heads, query_gain, epsilon, "query")
+        if self.has_keys(qkv):
+            keys = self._turn(raw_keys, strides, kv_heads, key_gain, epsilon, "key")
+            if self.shape.value_norm:
+                normed = self._turn(values, strides, kv_heads, torch.ones(size), epsilon, "value")
+                self._write(cache, keys, normed.data_ptr(), normed.stride(0))
+            else:
+                self._write(cache, keys, values, qkv.stride(0))
+        return self._mix(cache, queries, value_offset=size, value_size=size, sinks=sinks)
 
 
 class CpuLatentAttention(_CpuPagedAttention, LatentAttention):
@@ -107,14 +120,14 @@ class CpuLatentAttention(_CpuPagedAttention, LatentAttention):
         heads, size = self.shape.heads, self.shape.head_size
         plain, raw_keys = torch.split(latents, [self.shape.latent_size, size], dim=-1)
         source = address(raw_keys, bfloat16, self._rows, size)
-        keys = self._turn(source, (raw_keys.stride(0), 0), 1, None, 0.0, 1.0)
+        keys = self._turn(source, (raw_keys.stride(0), 0), 1, None, 0.0, "key")
         self._write(self.cache[layer], self.kernels.norm(plain, gain, epsilon), keys.data_ptr(), size)
         source = address(turning, bfloat16, self._rows, heads, size)
         strides = turning.stride(0), turning.stride(1)
-        return self._turn(source, strides, heads, None, 0.0, self.shape.query_scale)
+        return self._turn(source, strides, heads, None, 0.0, "query")
 
     def mix(self, layer: int, absorbed: Tensor, turned: Tensor) -> Tensor:
         size = self.shape.latent_size
-        queries, key_size = torch.cat([absorbed, turned], dim=-1), size + self.shape.head_size
-        mixed = self._mix(self.cache[layer], queries, key_size, value_offset=0, value_size=size)
+        queries = torch.cat([absorbed, turned], dim=-1)
+        mixed = self._mix(self.cache[layer], queries, value_offset=0, value_size=size)
         return mixed.view(self._rows, self.shape.heads, size)

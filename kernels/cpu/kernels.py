@@ -7,11 +7,20 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, bfloat16, float32, int32, int64
 
-from samebits.kernels.arithmetic import DOT_GROUP, FP8_BLOCK, MAX_VOCABULARY
-from samebits.kernels.cpu import experts, layers, matmul, sampling
+from samebits.kernels.arithmetic import DOT_GROUP, FP8_BLOCK, MAX_VOCABULARY, MXFP4_BLOCK
+from samebits.kernels.cpu import activations, experts, layers, matmul, sampling
 from samebits.kernels.cpu.lanes import LANES
 from samebits.kernels.cpu.memory import address
-from samebits.kernels.interface import KernelSet, Logprobs, Matrix, Routing, Truncation
+from samebits.kernels.interface import (
+    SILU,
+    Activation,
+    KernelSet,
+    Logprobs,
+    Matrix,
+    Routing,
+    Truncation,
+    weight_size,
+)
 
 
 class Groups(NamedTuple):
@@ -50,20 +59,28 @@ def _multiply(x: Tensor, weight: Matrix, groups: Groups, out: Tensor, scale: flo
         *(order.data_ptr(), bounds.data_ptr(), matrices),
         weight.values.data_ptr(),
         0 if weight.scales is None else weight.scales.data_ptr(),
-        address(weight.bias, bfloat16, weight.rows),
+        weight.is_mxfp4,
+        address(weight.bias, bfloat16, matrices * weight.rows),
         *(weight.rows, weight.columns, _fp32_bits(scale)),
         *(out.data_ptr(), out.dtype == float32),
     )
     return out
 
 
-def _activate(x: Tensor) -> Tensor:
+def _activate(gates: tuple[int, int], x: tuple[int, int], out: Tensor, activation: Activation) -> Tensor:
+    """Each input is an address and a stride."""
+    width, form = out.shape[-1], (float(activation.slope), float(activation.limit))
+    kind = activations.KINDS.index(activation.kind)
+    activations.activate(*gates, *x, out.numel() // width, width, kind, *form, out.data_ptr())
+    return out
+
+
+def _gate_halves(x: Tensor) -> Tensor:
     *leading, width = x.shape
     if width % 2:
         raise ValueError(f"A gated weight needs an even number of rows, not {width}.")
-    out = torch.empty(*leading, width // 2, dtype=bfloat16)
-    layers.activate(x.data_ptr(), x.numel() // width, width // 2, out.data_ptr())
-    return out
+    gates, ups = x.data_ptr(), x.data_ptr() + width // 2 * bfloat16.itemsize
+    return _activate((gates, width), (ups, width), torch.empty(*leading, width // 2, dtype=bfloat16), SILU)
 
 
 def _settings(columns: Sequence[Tensor | None], rows: int) -> tuple[int, int, int, int]:
@@ -85,13 +102,15 @@ class CpuKernels(KernelSet[Groups]):
     invariant = True
 
     def pack(self, values: Tensor, scales: Tensor | None = None, bias: Tensor | None = None) -> Matrix:
-        rows, columns = values.shape[-2:]
-        if values.dtype != (bfloat16 if scales is None else torch.float8_e4m3fn):
-            raise ValueError(f"A weight is bf16 without scales or FP8 with them, and this is {values.dtype}.")
-        panels = matmul.to_panels(values.reshape(-1, rows, columns), DOT_GROUP)
+        rows, columns = weight_size(values)
+        if values.dtype not in ((bfloat16,) if scales is None else (torch.float8_e4m3fn, torch.uint8)):
+            raise ValueError(
+                f"A weight is bf16 without scales or FP8 or MXFP4 with them, and this is {values.dtype}."
+            )
+        panels = matmul.to_panels(values.reshape(-1, *values.shape[-2:]), DOT_GROUP)
         if scales is not None:
-            blocks = -(-columns // FP8_BLOCK)
-            scales = matmul.to_panels(scales.float().reshape(len(panels), rows, blocks), 1)
+            kind, block = (torch.uint8, MXFP4_BLOCK) if values.dtype == torch.uint8 else (float32, FP8_BLOCK)
+            scales = matmul.to_panels(scales.to(kind).reshape(len(panels), rows, -(-columns // block)), 1)
         return Matrix(rows, columns, panels, scales, None if bias is None else bias.cpu().contiguous())
 
     def embed(self, table: Matrix, ids: Tensor) -> Tensor:
@@ -104,7 +123,18 @@ class CpuKernels(KernelSet[Groups]):
         return _multiply(x, weight, _group_by_slot(tokens, 1), torch.empty(tokens, weight.rows, dtype=dtype))
 
     def gated_linear(self, x: Tensor, weight: Matrix) -> Tensor:
-        return _activate(self.linear(x, weight))
+        return _gate_halves(self.linear(x, weight))
+
+    def activate(self, gate: Tensor, x: Tensor, activation: Activation) -> Tensor:
+        rows, width = x.shape
+        gate = gate if gate.shape == x.shape else gate.expand(rows, width).contiguous()
+        gates, source = ((address(each, bfloat16, rows, width), each.stride(0)) for each in (gate, x))
+        return _activate(gates, source, torch.empty(rows, width, dtype=bfloat16), activation)
+
+    def softcap(self, logits: Tensor, cap: float) -> Tensor:
+        logits, out = logits.contiguous(), torch.empty(logits.shape, dtype=float32)
+        activations.softcap(address(logits, float32, *out.shape), out.numel(), float(cap), out.data_ptr())
+        return out
 
     def head_linear(self, x: Tensor, weight: Matrix, scale: float = 1.0) -> Tensor:
         tokens, heads, _ = x.shape
@@ -113,8 +143,8 @@ class CpuKernels(KernelSet[Groups]):
 
     def norm(self, x: Tensor, gain: Tensor, epsilon: float) -> Tensor:
         rows, width = x.shape
-        out = torch.empty(rows, width, dtype=bfloat16)
-        source, gains = address(x, bfloat16, rows, width), address(gain, bfloat16, width)
+        out, gain = torch.empty(rows, width, dtype=bfloat16), gain.float()
+        source, gains = address(x, bfloat16, rows, width), address(gain, float32, width)
         layers.norm(source, x.stride(0), gains, float(epsilon), rows, width, out.data_ptr())
         return out
 
@@ -151,7 +181,7 @@ class CpuKernels(KernelSet[Groups]):
         return Groups(order, bounds, tokens, slots, experts)
 
     def expert_gated_linear(self, x: Tensor, weight: Matrix, groups: Groups) -> Tensor:
-        return _activate(self.expert_linear(x, weight, groups))
+        return _gate_halves(self.expert_linear(x, weight, groups))
 
     def expert_linear(self, x: Tensor, weight: Matrix, groups: Groups) -> Tensor:
         return _multiply(

@@ -1,11 +1,11 @@
-"""Norms, the residual add and the gated activation."""
+"""Norms and the residual add."""
 
 import numpy as np
 from numpy import float32
 
 from samebits.kernels.cpu.jit import helper, kernel
-from samebits.kernels.cpu.memory import Pointer, at, bf16s, release, zeros
-from samebits.kernels.cpu.scalars import COARSE, ONE, ZERO, from_bf16, sigmoid_denominator, to_bf16
+from samebits.kernels.cpu.memory import Pointer, at, bf16s, floats, release, zeros
+from samebits.kernels.cpu.scalars import ONE, ZERO, from_bf16, to_bf16
 
 
 @helper
@@ -23,19 +23,19 @@ def tree_sum(values: Pointer, count: int) -> float32:
 
 @helper
 def rms(x: Pointer, gain: Pointer, width: int, epsilon: float, out: Pointer) -> None:
-    """From bf16 to fp32. `out` needs the room that `tree_sum` does."""
+    """From bf16 to fp32, with an fp32 gain. `out` needs the room that `tree_sum` does."""
     for i in range(width):
         out[i] = from_bf16(x[i]) * from_bf16(x[i])
     factor = ONE / np.sqrt(tree_sum(out, width) * float32(1 / width) + float32(epsilon))
     for i in range(width):
-        out[i] = (from_bf16(x[i]) * factor) * from_bf16(gain[i])
+        out[i] = (from_bf16(x[i]) * factor) * gain[i]
 
 
 @kernel
 def norm(x: int, stride: int, gain: int, epsilon: float, rows: int, width: int, out: int) -> None:
     normed = zeros(2 * width + 2, float32)
     for row in range(rows):
-        rms(at(bf16s(x), row * stride), bf16s(gain), width, epsilon, normed)
+        rms(at(bf16s(x), row * stride), floats(gain), width, epsilon, normed)
         for i in range(width):
             bf16s(out)[row * width + i] = to_bf16(normed[i])
     release((normed,))
@@ -49,13 +49,3 @@ def add(
         new, old = at(bf16s(x), row * x_stride), at(bf16s(residual), row * residual_stride)
         for i in range(width):
             bf16s(out)[row * width + i] = to_bf16(from_bf16(old[i]) + from_bf16(new[i]) * float32(scale))
-
-
-@kernel
-def activate(x: int, rows: int, width: int, out: int) -> None:
-    """From [rows, 2, width], gates then ups, to [rows, width]."""
-    for row in range(rows):
-        gates = at(bf16s(x), 2 * row * width)
-        for i in range(width):
-            gate, up = from_bf16(gates[i]), from_bf16(gates[width + i])
-            bf16s(out)[row * width + i] = to_bf16((gate / sigmoid_denominator(gate, COARSE)) * up)

@@ -5,13 +5,13 @@ import torch
 from numpy import float32
 from torch import Tensor
 
-from samebits.kernels.arithmetic import DOT_GROUP, FP8_BLOCK
+from samebits.kernels.arithmetic import DOT_GROUP, FP8_BLOCK, MXFP4_BLOCK
 from samebits.kernels.cpu.dot import dot, set_row
 from samebits.kernels.cpu.jit import helper
 from samebits.kernels.cpu.lanes import GROUP_WORDS, LANES, MAX_ROWS
 from samebits.kernels.cpu.memory import Pointer, at, bf16s, floats, fp8s, int64s, release, zeros
 from samebits.kernels.cpu.pool import ParallelKernel
-from samebits.kernels.cpu.scalars import from_bf16, from_bits, from_fp8, round_up, to_bf16
+from samebits.kernels.cpu.scalars import from_bf16, from_bits, from_fp4, from_fp8, round_up, to_bf16
 
 # Fetching and unpacking a panel takes about as long as multiplying it by this many rows.
 PANEL_COST = 2
@@ -37,6 +37,14 @@ def _dequantize(values: Pointer, scales: Pointer, columns: int, panel: Pointer) 
 
 
 @helper
+def _widen_mxfp4(values: Pointer, exponents: Pointer, columns: int, panel: Pointer) -> None:
+    for k in range(columns):
+        codes, powers, shift = at(values, k // 2 * LANES), at(exponents, k // MXFP4_BLOCK * LANES), k % 2 * 4
+        for lane in range(LANES):
+            panel[k * LANES + lane] = to_bf16(from_fp4(codes[lane] >> shift) * from_bits(powers[lane] << 23))
+
+
+@helper
 def _cost(rows: int) -> int:
     return rows + round_up(rows, MAX_ROWS) // MAX_ROWS * PANEL_COST
 
@@ -54,6 +62,7 @@ def _multiply(
     matrices: int,
     values: int,
     scales: int,
+    is_mxfp4: int,
     bias: int,
     outputs: int,
     columns: int,
@@ -93,7 +102,10 @@ def _multiply(
                 set_row(operand, rows, row, padded_row, groups)
             for index in range(first_panel, end_panel):
                 place = (matrix * panels + index) * LANES
-                if scales:
+                if is_mxfp4:
+                    exponents = at(fp8s(scales), place * (columns // MXFP4_BLOCK))
+                    _widen_mxfp4(at(fp8s(values), place * (columns // 2)), exponents, columns, dequantized)
+                elif scales:
                     panel_scales = at(floats(scales), place * (round_up(columns, FP8_BLOCK) // FP8_BLOCK))
                     _dequantize(at(fp8s(values), place * depth), panel_scales, columns, dequantized)
                 panel = dequantized if scales else at(bf16s(values), place * depth)
@@ -101,9 +113,8 @@ def _multiply(
                 for row in range(rows):
                     target = items[row] * outputs + index * LANES
                     lanes = min(LANES, outputs - index * LANES)
-                    _finish(
-                        at(sums, row * LANES), lanes, scale, bias, index * LANES, out, target, out_is_fp32
-                    )
+                    first_bias = matrix * outputs + index * LANES
+                    _finish(at(sums, row * LANES), lanes, scale, bias, first_bias, out, target, out_is_fp32)
     release((padded_row, operand, dequantized, starts, sums))
 
 

@@ -15,7 +15,18 @@ from samebits.kernels.cpu.jit import helper
 from samebits.kernels.cpu.lanes import GROUP_WORDS, LANES, MAX_ROWS
 from samebits.kernels.cpu.memory import Pointer, at, bf16s, int32s, release, zeros
 from samebits.kernels.cpu.pool import ParallelKernel
-from samebits.kernels.cpu.scalars import COARSE, INFINITY, ONE, ZERO, exp2, largest, round_up, to_bf16
+from samebits.kernels.cpu.scalars import (
+    COARSE,
+    INFINITY,
+    LOG2_E,
+    ONE,
+    ZERO,
+    exp2,
+    from_bf16,
+    largest,
+    round_up,
+    to_bf16,
+)
 
 _TILE_GROUPS = KEY_TILE // DOT_GROUP
 _PANEL_SUMS = MAX_ROWS * LANES
@@ -26,6 +37,7 @@ class _Sizes(NamedTuple):
     value_offset: int
     value_panels: int
     tile_stride: int
+    window: int
 
 
 class _Pages(NamedTuple):
@@ -109,7 +121,9 @@ def _score(scratch: _Scratch, rows: int, start: int, keys: int, sizes: _Sizes) -
             last = scratch.positions[row] - start - first
             for j in range(LANES):
                 score = scratch.sums[row * LANES + j]
-                scratch.scores[row * KEY_TILE + first + j] = score if j <= last else -INFINITY
+                scratch.scores[row * KEY_TILE + first + j] = (
+                    score if last - sizes.window < j <= last else -INFINITY
+                )
 
 
 @helper
@@ -167,15 +181,16 @@ def _gather(pages: _Pages, start: int, keys: int, tile: Pointer, tile_stride: in
 
 
 @helper
-def _config(
+def _attend(
     pages: _Pages, scratch: _Scratch, merged: _State, chunk: _State, rows: int, sizes: _Sizes
 ) -> None:
     """Take the queries in `scratch` through all their keys. What is masked for a query changes nothing."""
     length = scratch.positions[rows - 1] + 1
+    first = max(scratch.positions[0] - sizes.window + 1, 0) // KEY_TILE * KEY_TILE
     _reset(merged, rows, sizes)
-    for chunk_start in range(0, length, KEY_CHUNK):
+    for chunk_start in range(first - first % KEY_CHUNK, length, KEY_CHUNK):
         _reset(chunk, rows, sizes)
-        for start in range(chunk_start, min(chunk_start + KEY_CHUNK, length), KEY_TILE):
+        for start in range(max(chunk_start, first), min(chunk_start + KEY_CHUNK, length), KEY_TILE):
             keys = min(KEY_TILE, length - start)
             _gather(pages, start, keys, scratch.tile, sizes.tile_stride)
             _score(scratch, rows, start, keys, sizes)
@@ -204,6 +219,8 @@ def _mix(
     value_offset: int,
     value_size: int,
     block_size: int,
+    window: int,
+    sinks: int,
     sequences: int,
     starts: int,
     counts: int,
@@ -218,6 +235,7 @@ def _mix(
         value_offset=value_offset,
         value_panels=round_up(value_size, LANES) // LANES,
         tile_stride=round_up(entry_size, LANES) + LANES,
+        window=window,
     )
     scratch, merged, chunk = _new_scratch(sizes), _new_state(sizes), _new_state(sizes)
     places = zeros(MAX_ROWS, np.int64)
@@ -241,7 +259,13 @@ def _mix(
                     for i in range(key_size):
                         scratch.query[i] = bf16s(queries)[places[row] * key_size + i]
                     set_row(scratch.queries, rows, row, scratch.query, sizes.key_groups)
-                _config(pages, scratch, merged, chunk, rows, sizes)
+                _attend(pages, scratch, merged, chunk, rows, sizes)
+                if sinks:
+                    _reset(chunk, rows, sizes)
+                    for row in range(rows):
+                        chunk.top[row] = from_bf16(bf16s(sinks)[places[row] % heads]) * LOG2_E
+                        chunk.total[row] = ONE
+                    _merge(merged, chunk, rows, sizes)
                 for row in range(rows):
                     _write_output(merged, row, value_size, at(bf16s(out), places[row] * value_size))
         first_token += count

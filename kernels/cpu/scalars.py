@@ -73,6 +73,14 @@ def from_fp8(x: int) -> float32:
 
 
 @helper
+def from_fp4(x: int) -> float32:
+    """E2M1, in the low four bits: 0, 0.5, 1, 1.5, 2, 3, 4 or 6, and a sign."""
+    magnitude = x & 7
+    value = (magnitude << 22) + (126 << 23) if magnitude > 1 else magnitude * (126 << 23)
+    return from_bits(value | ((x & 8) << 28))
+
+
+@helper
 def rank(x: float32) -> np.int32:
     """An integer that sorts as `x` does, with -0 equal to +0 and NaN lowest."""
     return np.int32(_flip_negative(bits(x + ZERO)) if x == x else -(2**31))

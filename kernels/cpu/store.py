@@ -20,20 +20,22 @@ def turn_heads(
     gain: int,
     epsilon: float,
     rotary: int,
+    rotary_stride: int,
+    half: int,
     positions: int,
     scale: float,
     out: int,
 ) -> None:
-    """bf16(turn(head) * scale) as [tokens, heads, size], with `rms` first if there is a gain."""
-    half, head = size // 2, zeros(2 * size + 2, float32)
+    """bf16(turn(head) * scale) as [tokens, heads, size], with `rms` first if there is an fp32 gain."""
+    head = zeros(2 * size + 2, float32)
     for token in range(tokens):
-        cos = at(floats(rotary), int32s(positions)[token] * size)
+        cos = at(floats(rotary), int32s(positions)[token] * rotary_stride)
         sin = at(cos, half)
         for index in range(heads):
             source = at(bf16s(x), token * token_stride + index * head_stride)
             target = at(bf16s(out), (token * heads + index) * size)
             if gain:
-                rms(source, bf16s(gain), size, epsilon, head)
+                rms(source, floats(gain), size, epsilon, head)
             else:
                 for i in range(size):
                     head[i] = from_bf16(source[i])
@@ -41,6 +43,8 @@ def turn_heads(
                 low, high = head[i], head[half + i]
                 target[i] = to_bf16((low * cos[i] - high * sin[i]) * float32(scale))
                 target[half + i] = to_bf16((high * cos[i] + low * sin[i]) * float32(scale))
+            for i in range(2 * half, size):
+                target[i] = to_bf16(head[i] * float32(scale))
     release((head,))
 
 

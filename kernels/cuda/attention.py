@@ -22,20 +22,18 @@ from samebits.kernels.attention.base import (
     StepLayout,
 )
 from samebits.kernels.cuda import cache_write, paged_attention, prefixes, work
-from samebits.kernels.cuda.launch import Constants, ceil_div, hardware, launch
+from samebits.kernels.cuda.launch import Constants, ceil_div, hardware, launch, upload
 from samebits.kernels.cuda.tiles import AttentionTile, attention_tile, prefix_tile, specialized_prefill_lanes
 from samebits.kernels.interface import KernelSet
 
 # The least and the most. The least also holds the states of Hopper's latent prefill.
 _PARTIAL_BYTES = 64 << 20, 256 << 20
+# Less, since a model may have a dozen groups of windowed layers.
+_WINDOW_PARTIAL_BYTES = 16 << 20, 16 << 20
 _MAX_GRID_HEIGHT = 65535
 # Each phase's job span takes 16 bytes, since Triton compiles again for another alignment.
 _SPAN = 4
 _HEADER = 3 * _SPAN
-
-
-def _heads(count: int, size: int) -> Constants:
-    return Constants(cache_write.Heads(count, size))
 
 
 @dataclass(frozen=True)
@@ -61,7 +59,8 @@ class _TritonPaged(PagedAttention):
         decode_tile = attention_tile(shape, decode=True)
         decode_config = self._config(decode_tile)
         partial_size = shape.kv_heads * decode_config.lanes * (decode_config.padded_size + 2)
-        least, most = (size // (partial_size * torch.float32.itemsize) for size in _PARTIAL_BYTES)
+        bounds = _WINDOW_PARTIAL_BYTES if shape.window else _PARTIAL_BYTES
+        least, most = (size // (partial_size * torch.float32.itemsize) for size in bounds)
         decode_jobs = capacity.sequences * decode_config.jobs_a_row
         partials = min(max(decode_jobs * ceil_div(capacity.length, KEY_CHUNK), least), most)
         self._partials = torch.empty((partials, partial_size), dtype=torch.float32, device=self.device)
@@ -96,8 +95,18 @@ class _TritonPaged(PagedAttention):
         size, extra = (shape.latent_size, shape.head_size) if shape.uses_mla else (shape.head_size, 0)
         by_tma = tile.tma and hardware().has_tma and block_size >= KEY_TILE
         return paged_attention.AttentionConfig(
-            tile.lanes, self._group, shape.kv_heads, size, extra, block_size, by_tma
+            tile.lanes, self._group, shape.kv_heads, size, extra, block_size, by_tma, shape.window
         )
+
+    def _heads(self, count: int, size: int) -> Constants:
+        _, table_rows, pairs = self.rotary.shape
+        return Constants(cache_write.Heads(count, size, pairs, table_rows))
+
+    def _whole_jobs(self, layout: StepLayout, chosen: NDArray[np.bool_], lanes: int) -> Ints:
+        jobs = work.whole_jobs(layout, chosen, self._group, lanes)
+        if self.shape.window:
+            work.skip_old_chunks(jobs, self.shape.window, self._group, self.capacity.block_size)
+        return jobs
 
     def begin(self, layout: StepLayout, rows: int) -> Hashable:
         places = np.zeros((rows, 2), np.int32)
@@ -108,10 +117,11 @@ class _TritonPaged(PagedAttention):
         decoding = layout.counts == 1
         decode, shared, members = self._decode_jobs(layout, decoding)
         self._prefilling = not decoding.all()
-        self._sharing = self._prefilling or (self.general and rows > 1) or len(shared) > 0
+        general = self._prefilling or (self.general and rows > 1)
+        self._sharing = (general and not self.shape.window) or len(shared) > 0
         prefill = decode[:0]
         if self._prefilling:
-            prefill = work.whole_jobs(layout, ~decoding, self._group, self._prefill.config.lanes)
+            prefill = self._whole_jobs(layout, ~decoding, self._prefill.config.lanes)
 
         phases = [work.longest_first(jobs) if len(jobs) else jobs for jobs in (decode, prefill, shared)]
         tables_at = _HEADER + places.size
@@ -121,15 +131,16 @@ class _TritonPaged(PagedAttention):
             jobs[:, work.Field.TABLE_OFFSET] += tables_at
             header.append([jobs_at, len(jobs), members_at, 0])
             jobs_at += jobs.size
-        self._upload([np.array(header, np.int32), places, layout.blocks, members, *phases])
+        upload([np.array(header, np.int32), places, layout.blocks, members, *phases], self._step)
         self.faults.zero_()
         return self._prefilling, self._sharing
 
     def _decode_jobs(self, layout: StepLayout, decoding: NDArray[np.bool_]) -> tuple[Ints, Ints, Ints]:
         """Each sequence's own jobs, the jobs of shared prefixes, and their members."""
         config, room = self._decode.config, len(self._partials)
-        jobs = work.whole_jobs(layout, decoding, self._group, config.lanes)
-        found = prefixes.find_prefixes(layout, self.capacity.block_size, room // config.jobs_a_row)
+        jobs, found = self._whole_jobs(layout, decoding, config.lanes), None
+        if not self.shape.window:
+            found = prefixes.find_prefixes(layout, self.capacity.block_size, room // config.jobs_a_row)
         if found is None:
             return work.split_long_jobs(jobs, self._jobs_at_once, room)[0], jobs[:0], jobs[:0]
         places = np.cumsum(decoding)[found.sequences] - 1
@@ -139,14 +150,9 @@ class _TritonPaged(PagedAttention):
         members = np.column_stack([layout.first_rows[found.sequences], first_partials[own_jobs]])
         return jobs, prefixes.prefix_jobs(found, layout, self._group, self._prefixes.config.lanes), members
 
-    def _upload(self, parts: list[Ints]) -> None:
-        # torch keeps a pinned block out of use until the copy that reads it is done.
-        size = sum(part.size for part in parts)
-        staged = torch.empty(size, dtype=torch.int32, pin_memory=self.device.type == "cuda")
-        np.concatenate([part.ravel() for part in parts], out=staged.numpy())
-        self._step[:size].copy_(staged, non_blocking=True)
-
-    def _attend(self, layer: int, queries: Tensor, extra_queries: Tensor | None) -> Tensor:
+    def _attend(
+        self, layer: int, queries: Tensor, extra_queries: Tensor | None, sinks: Tensor | None
+    ) -> Tensor:
         out = torch.empty_like(queries)
         rows = len(queries)
         cache = self.cache[layer].flatten(0, -2)
@@ -176,7 +182,9 @@ class _TritonPaged(PagedAttention):
                 self._prefill_on_hopper(jobs, queries, extra_queries, cache, out)
             else:
                 tile = attention_tile(self.shape, decode=False)
-                run(paged_attention.attend, self._prefill, tile, jobs, None, self._arrivals, out, False)
+                run(
+                    paged_attention.attend, self._prefill, tile, jobs, None, self._arrivals, out, sinks, False
+                )
         if self._sharing:
             tile, decode = prefix_tile(self.shape), Constants(self._decode.config)
             resident = max(hardware().processors * tile.programs // self.shape.kv_heads, 1)
@@ -192,6 +200,7 @@ class _TritonPaged(PagedAttention):
             self._partials,
             self._arrivals,
             out,
+            sinks,
             self._sharing,
         )
         return out
@@ -215,19 +224,21 @@ class TritonAttention(_TritonPaged, HeadAttention):
     def cache_shape(self, blocks: int) -> tuple[int, ...]:
         return (blocks, 2, self.shape.kv_heads, self.capacity.block_size, self.shape.head_size)
 
-    def attend(self, layer: int, qkv: Tensor, norms: HeadNorms | None = None) -> Tensor:
+    def attend(
+        self, layer: int, qkv: Tensor, norms: HeadNorms | None = None, sinks: Tensor | None = None
+    ) -> Tensor:
         shape = self.shape
         queries = qkv.new_empty((len(qkv), shape.heads * shape.head_size))
         query_gain, key_gain, epsilon = norms or (None, None, 0.0)
         launch(
             cache_write.write_heads,
-            (len(qkv), 3),
+            (len(qkv), 3 if self.has_keys(qkv) else 1),
             *(qkv, qkv.stride(0), query_gain, key_gain, float(epsilon), shape.query_scale),
             *(self.rotary, self._places, queries, self.cache[layer], self.faults),
-            *(_heads(shape.heads, shape.head_size), _heads(shape.kv_heads, shape.head_size)),
-            self.capacity.block_size,
+            *(self._heads(count, shape.head_size) for count in (shape.heads, shape.kv_heads)),
+            *(self.capacity.block_size, shape.value_norm),
         )
-        return self._attend(layer, queries, None)
+        return self._attend(layer, queries, None, sinks)
 
 
 class TritonLatentAttention(_TritonPaged, LatentAttention):
@@ -240,10 +251,11 @@ class TritonLatentAttention(_TritonPaged, LatentAttention):
             *(turning, turning.stride(0), turning.stride(1), latents, latents.stride(0)),
             *(gain, float(epsilon), shape.query_scale, self.rotary, self._places),
             *(turned, self.cache[layer], self.faults),
-            *(_heads(shape.heads, shape.head_size), _heads(1, shape.head_size), _heads(1, shape.latent_size)),
+            *(self._heads(count, shape.head_size) for count in (shape.heads, 1)),
+            self._heads(1, shape.latent_size),
             num_warps=2,
         )
         return turned
 
     def mix(self, layer: int, absorbed: Tensor, turned: Tensor) -> Tensor:
-        return self._attend(layer, absorbed.contiguous(), turned.contiguous())
+        return self._attend(layer, absorbed.contiguous(), turned.contiguous(), None)

@@ -15,6 +15,8 @@ class Heads:
 
     count: int
     size: int
+    pairs: int  # that turn
+    table_rows: int  # of the rotary table, for each position
 
     @property
     def padded_count(self) -> int:
@@ -35,9 +37,10 @@ def _lanes(HEADS: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
 
 @triton.jit
 def _load_heads(source: tl.tensor, stride: tl.tensor, SHIFT: tl.constexpr, HEADS: tl.constexpr) -> tl.tensor:
-    """In fp32, each head rolled by SHIFT elements."""
+    """In fp32. With a SHIFT of `pairs`, each element that turns is its partner."""
     heads, columns, inside = _lanes(HEADS)
-    return tl.load(source + heads * stride + (columns + SHIFT) % HEADS.size, inside, 0.0).to(tl.float32)
+    period: tl.constexpr = 2 * SHIFT if SHIFT else HEADS.size
+    return tl.load(source + heads * stride + (columns + SHIFT) % period, inside, 0.0).to(tl.float32)
 
 
 @triton.jit
@@ -50,9 +53,10 @@ def _turn(
     HEADS: tl.constexpr,
 ) -> tl.tensor:
     """One token's heads in fp32, normed if there is a gain, and rotated. Waits for the kernel before."""
-    half: tl.constexpr = HEADS.size // 2
+    half: tl.constexpr = HEADS.pairs
     _, columns, _ = _lanes(HEADS)
-    cos, sin = tl.load(angles + columns % half), tl.load(angles + half + columns % half)
+    if half:
+        cos, sin = tl.load(angles + columns % half), tl.load(angles + half + columns % half)
     if gain is not None:
         own_gain, partner_gain = _load_heads(gain, 0, 0, HEADS), _load_heads(gain, 0, half, HEADS)
     pass_through()
@@ -60,7 +64,10 @@ def _turn(
     if gain is not None:
         factor = inverse_rms(own, epsilon, HEADS.size)
         own, partner = own * factor * own_gain, partner * factor * partner_gain
-    return own * cos + partner * tl.where(columns < half, sin * -1.0, sin)
+    if half:
+        turned = own * cos + partner * tl.where(columns < half, sin * -1.0, sin)
+        own = turned if 2 * half == HEADS.size else tl.where(columns < 2 * half, turned, own)
+    return own
 
 
 @triton.jit
@@ -97,17 +104,18 @@ def write_heads(
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
+    VALUE_NORM: tl.constexpr,
 ) -> None:
     """For each row, three programs: its queries, its keys and its values."""
     size: tl.constexpr = KEYS.size
     row = tl.program_id(0).to(tl.int64)
-    angles = rotary + tl.load(places + 2 * row) * size
+    angles = rotary + tl.load(places + 2 * row) * (KEYS.table_rows * KEYS.pairs)
     slot = tl.load(places + 2 * row + 1).to(tl.int64)
     qkv += row * qkv_stride
     head_stride: tl.constexpr = BLOCK_SIZE * size
     cache += slot // BLOCK_SIZE * (2 * KEYS.count * head_stride) + slot % BLOCK_SIZE * size
     if tl.program_id(1) == 0:
-        turned = _turn(qkv, size, angles, query_gain, epsilon, QUERIES)
+        turned = _turn(qkv, size, angles + (KEYS.table_rows - 2) * KEYS.pairs, query_gain, epsilon, QUERIES)
         _store_queries(queries, row, turned * scale, QUERIES)
     elif slot >= 0:
         if tl.program_id(1) == 1:
@@ -116,6 +124,8 @@ def write_heads(
         else:
             pass_through()
             values = _load_heads(qkv + (QUERIES.count + KEYS.count) * size, size, 0, KEYS)
+            if VALUE_NORM:
+                values *= inverse_rms(values, epsilon, size)
             _store_finite(cache + KEYS.count * head_stride, head_stride, values, faults + row, KEYS)
 
 

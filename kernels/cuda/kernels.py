@@ -6,6 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from samebits.kernels.cuda.activations import activate, softcap
 from samebits.kernels.cuda.matmul import dense_product, expert_product
 from samebits.kernels.cuda.norm import norm
 from samebits.kernels.cuda.routing import ExpertGroups, combine, group, route
@@ -13,7 +14,7 @@ from samebits.kernels.cuda.sampling import Spans
 from samebits.kernels.cuda.tiles import Product, Tile, product_tile
 from samebits.kernels.cuda.truncation import truncate
 from samebits.kernels.cuda.widen import widened
-from samebits.kernels.interface import KernelSet, Logprobs, Matrix, Routing, Truncation
+from samebits.kernels.interface import Activation, KernelSet, Logprobs, Matrix, Routing, Truncation
 
 # From this many tokens on, FP8 weights are widened once, and take the faster bf16 product.
 _WIDENED_FROM = 2048
@@ -57,6 +58,12 @@ class CudaKernels(KernelSet[ExpertGroups]):
     def head_linear(self, x: Tensor, weight: Matrix, scale: float = 1.0) -> Tensor:
         run = partial(dense_product, x, weight, scale=float(scale))
         return self.multiply(_product(weight, heads=x.shape[1]), len(x), run)
+
+    def activate(self, gate: Tensor, x: Tensor, activation: Activation) -> Tensor:
+        return activate(gate, x, activation)
+
+    def softcap(self, logits: Tensor, cap: float) -> Tensor:
+        return softcap(logits, cap)
 
     def norm(self, x: Tensor, gain: Tensor, epsilon: float) -> Tensor:
         return norm(x, None, gain, epsilon)[0]

@@ -5,8 +5,11 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
+import numpy as np
+import torch
 import triton
 import triton.language as tl
+from numpy.typing import NDArray
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 HOPPER = 90
@@ -61,6 +64,15 @@ def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) 
         launch_pdl=hardware().capability >= HOPPER,
         **options,
     )
+
+
+def upload(parts: list[NDArray[np.int32]], target: torch.Tensor) -> None:
+    """To the start of `target`, in one copy that waits for nothing."""
+    # torch keeps a pinned block out of use until the copy that reads it is done.
+    size = sum(part.size for part in parts)
+    staged = torch.empty(size, dtype=torch.int32, pin_memory=target.is_cuda)
+    np.concatenate([part.ravel() for part in parts], out=staged.numpy())
+    target[:size].copy_(staged, non_blocking=True)
 
 
 @triton.jit

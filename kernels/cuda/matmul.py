@@ -26,7 +26,7 @@ from samebits.kernels.cuda.launch import (
 )
 from samebits.kernels.cuda.routing import ExpertGroups
 from samebits.kernels.cuda.tiles import Tile
-from samebits.kernels.cuda.weights import FP8_BLOCK, as_loaded, weight_rows, widen_fp8
+from samebits.kernels.cuda.weights import FP8_BLOCK, as_loaded, load_mxfp4, weight_rows, widen_fp8
 from samebits.kernels.interface import Matrix
 
 # Tiles are walked in bands this many token tiles high, so that their operands meet in the L2 cache.
@@ -48,6 +48,7 @@ class _Form:
     persistent: bool
     threads: int
     drained: bool  # each step waits for its product, because the weights pass through registers
+    mxfp4: bool
 
     @property
     def outputs(self) -> int:
@@ -116,13 +117,15 @@ def _multiply(
     tl.assume(depth > 0)
     for at in range(0, depth, FORM.depth):
         inputs = x.load([x_at, at]) if FORM.x_by_tma else _load_rows(x + x_at, present, at, depth, FORM)
-        if FORM.weight_by_tma:
+        if FORM.mxfp4:
+            weights = load_mxfp4(weight, scales, rows, at, depth, FORM)
+        elif FORM.weight_by_tma:
             weights = tl.reshape(
                 weight.load([matrix * FORM.parts, first_output, at]), (FORM.rows, FORM.depth)
             )
         else:
             weights = _load_rows(weight + rows * depth, None, at, depth, FORM)
-        if scales is not None:
+        if scales is not None and not FORM.mxfp4:
             weights = _dequantize(weights, scales, rows, at, depth)
         sums = tl.dot(weights, inputs.T, sums) if FORM.swapped else tl.dot(inputs, weights.T, sums)
         if FORM.drained:
@@ -237,6 +240,7 @@ def _grouped(
     x: tl.tensor,
     weight: tl.tensor,
     scales: tl.tensor,
+    bias: tl.tensor,
     ids: tl.tensor,
     members: tl.tensor,
     counts: tl.tensor,
@@ -271,6 +275,8 @@ def _grouped(
         x_at = (slots // SLOTS_PER_INPUT).to(tl.int64) * x_stride
         result = _multiply(x, x_at, taken, weight, scales, expert, first_output, width, depth, FORM)
         outputs = first_output + tl.arange(0, FORM.outputs)[None, :]
+        if bias is not None:
+            result += tl.load(bias + expert * width + outputs, outputs < width).to(tl.float32)
         tl.store(
             out + slots.to(tl.int64)[:, None] * width + outputs, result, taken[:, None] & (outputs < width)
         )
@@ -282,11 +288,12 @@ def _suits_tma(tensor: Tensor) -> bool:
 
 
 def _streams(x: Tensor, weight: Matrix, tile: Tile) -> bool:
-    return tile.streamed and hardware().has_gluon and _suits_tma(x) and _suits_tma(weight.values)
+    takes = hardware().has_gluon and not weight.is_mxfp4
+    return tile.streamed and takes and _suits_tma(x) and _suits_tma(weight.values)
 
 
 def _prefetch_piece(weight: Matrix, tile: Tile, form: _Form, matrices: int) -> int:
-    if weight.columns % 16:
+    if weight.columns % 16 or weight.is_mxfp4:
         return 0
     size = matrices * weight.rows * weight.columns * weight.values.itemsize
     row_share = weight.columns * min(1.0, (tile.prefetch << 20) / size)
@@ -296,7 +303,7 @@ def _prefetch_piece(weight: Matrix, tile: Tile, form: _Form, matrices: int) -> i
 def _prepare(weight: Matrix, tile: Tile, gated: bool, x_by_tma: bool) -> tuple[_Form, Any]:
     """The form to compile, and the weight as the kernel takes it."""
     values = as_loaded(weight)
-    tma = tile.tma and hardware().has_tma and _suits_tma(values)
+    tma = tile.tma and hardware().has_tma and _suits_tma(values) and not weight.is_mxfp4
     parts = 2 if gated else 1
     ragged = weight.columns % tile.depth != 0
     through_registers = tile.swapped and (weight.scales is not None or (gated and tma))
@@ -307,6 +314,7 @@ def _prepare(weight: Matrix, tile: Tile, gated: bool, x_by_tma: bool) -> tuple[_
         persistent=tile.persistent,
         threads=32 * tile.warps,
         drained=through_registers and hardware().capability == HOPPER,
+        mxfp4=weight.is_mxfp4,
     )
     if not tma:
         return form, values
@@ -363,7 +371,7 @@ def expert_product(x: Tensor, weight: Matrix, tile: Tile, groups: ExpertGroups, 
     experts, slots, slot_count = groups.experts, groups.ids.shape[1], groups.ids.numel()
     width = weight.rows // (2 if gated else 1)
     out = torch.empty((len(x), slots, width), dtype=torch.bfloat16, device=x.device)
-    if groups.members is None and _streams(x, weight, tile) and not tile.groups:
+    if groups.members is None and weight.bias is None and _streams(x, weight, tile) and not tile.groups:
         from samebits.kernels.cuda.hopper.matmul import stream_by_slot
 
         stream_by_slot(x, weight, tile, gated, groups.ids, out)
@@ -377,7 +385,7 @@ def expert_product(x: Tensor, weight: Matrix, tile: Tile, groups: ExpertGroups, 
     launch(
         _grouped,
         (most_tiles * ceil_div(width, form.outputs),),
-        *(inputs, source, weight.scales, groups.ids, groups.members, groups.counts, out),
+        *(inputs, source, weight.scales, weight.bias, groups.ids, groups.members, groups.counts, out),
         *(slot_count, experts, width, weight.columns, inputs.stride(0)),
         *(as_loaded(weight), _prefetch_piece(weight, tile, form, max(busy, 1))),
         *(slots if x.ndim == 2 else 1, power_of_two(experts), Constants(form)),

@@ -8,7 +8,7 @@ import triton.language as tl
 
 from samebits.kernels import arithmetic
 from samebits.kernels.cuda import work
-from samebits.kernels.cuda.elementary import INFINITY, exp2
+from samebits.kernels.cuda.elementary import INFINITY, LOG2_E, exp2
 from samebits.kernels.cuda.launch import admit_next, ceil_div, power_of_two, wait_for_previous
 
 TILE = tl.constexpr(arithmetic.KEY_TILE)
@@ -33,6 +33,7 @@ class AttentionConfig:
     extra: int  # with MLA, the size of the key's rotated part; there the first part is also the value
     block_size: int
     by_tma: bool
+    window: int
 
     @property
     def padded_size(self) -> int:
@@ -154,6 +155,9 @@ def _attend_chunk(
         else:
             rows += CONFIG.kv_heads * CONFIG.block_size
             values = _load_cached(cache, rows, end - at, 0, CONFIG.padded_size, CONFIG)
+        if CONFIG.window:
+            seen = tl.arange(0, TILE)[None, :] > (positions - at - CONFIG.window)[:, None]
+            scores = tl.where(seen, scores, -INFINITY)
         new_top = tl.maximum(top, tl.max(scores, 1))
         fade = exp2(top - new_top, False)[:, None]
         weights = exp2(scores - new_top[:, None], False).to(tl.bfloat16)
@@ -218,8 +222,12 @@ def _load_queries(
 
 @triton.jit
 def _store_output(
-    out: tl.tensor, heads: tl.tensor, state: State, active: tl.tensor, CONFIG: tl.constexpr
+    out: tl.tensor, sinks: tl.tensor, heads: tl.tensor, state: State, active: tl.tensor, CONFIG: tl.constexpr
 ) -> None:
+    if sinks is not None:
+        sink = tl.load(sinks + tl.reshape(heads, (CONFIG.lanes,)) % (CONFIG.kv_heads * CONFIG.group))
+        nothing = _empty(CONFIG)
+        state = _merge(state, (sink.to(tl.float32) * LOG2_E, nothing[1] + 1.0, nothing[2]))
     columns = tl.arange(0, CONFIG.padded_size)[None, :]
     result = state[2] * tl.div_rn(1.0, state[1])[:, None]
     tl.store(out + heads * CONFIG.size + columns, result, active[:, None] & (columns < CONFIG.size))
@@ -236,6 +244,7 @@ def attend(
     partials: tl.tensor,
     arrivals: tl.tensor,
     out: tl.tensor,
+    sinks: tl.tensor,
     AFTER_PREFIXES: tl.constexpr,
     CONFIG: tl.constexpr,
 ) -> None:
@@ -265,6 +274,8 @@ def attend(
             )
         for chunk_start in range(first_chunk * _CHUNK, key_end, _CHUNK):
             chunk, start, end = _empty(CONFIG), chunk_start, tl.minimum(chunk_start + _CHUNK, key_end)
+            if CONFIG.window:
+                start = tl.maximum(start, tl.maximum(first_position - CONFIG.window + 1, 0) // TILE * TILE)
             if AFTER_PREFIXES:  # a prefix may end within a chunk
                 start = tl.maximum(start, key_start)
                 begun = lanes < tl.where(start > chunk_start, lane_count, 0)
@@ -275,9 +286,9 @@ def attend(
             state = _merge(state, chunk)
 
         if partials is None:  # noqa: SIM114  # decided when compiling
-            _store_output(out, heads, state, active, CONFIG)
+            _store_output(out, sinks, heads, state, active, CONFIG)
         elif pieces == 0:
-            _store_output(out, heads, state, active, CONFIG)
+            _store_output(out, sinks, heads, state, active, CONFIG)
         else:
             _store_partial(
                 _partial_places(partials, first_partial + first_chunk, lanes, CONFIG), state, active
@@ -288,7 +299,7 @@ def attend(
             if tl.atomic_add(arrived, 1, sem="acq_rel") == pieces - 1:
                 tl.store(arrived, 0)
                 merged = _merge_partials(partials, first_partial, chunks, active, CONFIG)
-                _store_output(out, heads, merged, active, CONFIG)
+                _store_output(out, sinks, heads, merged, active, CONFIG)
     if tl.program_id(1) == 0:  # even with no job, since the next kernel waits for this one alone
         wait_for_previous()
 

@@ -128,6 +128,8 @@ class AttentionTile:
 def attention_tile(shape: AttentionShape, *, decode: bool, rows: int = 1) -> AttentionTile:
     """`rows` may change the warps and the stages only."""
     wide = (shape.latent_size or shape.head_size) > 128
+    if shape.head_size > 256:  # a tile's keys and values take all of the shared memory
+        return AttentionTile(16, 8, 1)
     if hardware().capability != HOPPER:
         return AttentionTile(16 if decode or wide else 64, 4, 2)
     if wide:
@@ -147,7 +149,7 @@ def prefix_tile(shape: AttentionShape) -> AttentionTile:
 
 def specialized_prefill_lanes(shape: AttentionShape, block_size: int) -> int | None:
     """The lanes of a job, where a kernel of `hopper/` takes this shape."""
-    if not hardware().has_gluon or block_size < KEY_TILE:
+    if not hardware().has_gluon or block_size < KEY_TILE or shape.window or shape.sinks:
         return None
     if shape.uses_mla:
         # There a tile's weights take the place of its rotated keys.

@@ -51,6 +51,15 @@ def whole_jobs(layout: StepLayout, chosen: NDArray[np.bool_], group: int, lanes:
     return jobs
 
 
+def skip_old_chunks(jobs: Ints, window: int, group: int, block_size: int) -> None:
+    """Count each job's positions from the chunk in which its window starts."""
+    first_positions = jobs[:, Field.FIRST_LANE] // group + jobs[:, Field.POSITION_SHIFT]
+    skipped = np.maximum(first_positions - window + 1, 0) // KEY_CHUNK * KEY_CHUNK
+    jobs[:, Field.POSITION_SHIFT] -= skipped
+    jobs[:, Field.KEY_END] -= skipped
+    jobs[:, Field.TABLE_OFFSET] += skipped // block_size
+
+
 def longest_first(jobs: Ints) -> Ints:
     return jobs[np.argsort(jobs[:, Field.KEY_START] - jobs[:, Field.KEY_END], kind="stable")]
 

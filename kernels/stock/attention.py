@@ -34,14 +34,36 @@ def _slots(blocks: Ints, length: int, block_size: int) -> Tensor:
     return (torch.tensor(blocks)[:, None] * block_size + torch.arange(block_size)).flatten()[:length]
 
 
-def _causal(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+def _causal(
+    queries: Tensor, keys: Tensor, values: Tensor, window: int = 0, sinks: Tensor | None = None
+) -> Tensor:
     """Attention over [positions, heads, size], for scaled queries that sit at the last positions."""
-    visible = torch.ones(len(queries), len(keys), dtype=torch.bool).tril(len(keys) - len(queries))
+    first = len(keys) - len(queries)
+    visible = torch.ones(len(queries), len(keys), dtype=torch.bool).tril(first)
+    if window:
+        # What lies before the window is anything, since its blocks have been freed.
+        skipped = max(first - window + 1, 0)
+        visible, keys, values = (
+            visible.triu(first - window + 1)[:, skipped:],
+            keys[skipped:],
+            values[skipped:],
+        )
+    if sinks is not None:  # a key of zeros, whose score comes from the mask
+        keys, values = (functional.pad(part, (0, 0, 0, 0, 0, 1)) for part in (keys, values))
+        masks = torch.where(visible, 0.0, -torch.inf).expand(len(sinks), -1, -1)
+        visible = torch.cat([masks, sinks.float()[:, None, None].expand(-1, len(queries), 1)], dim=-1)
     queries, keys, values = (part.float().transpose(0, 1)[None] for part in (queries, keys, values))
     mixed = functional.scaled_dot_product_attention(
         queries, keys, values, visible, scale=LN_2, enable_gqa=True
     )
     return mixed[0].transpose(0, 1)
+
+
+def turned(x: Tensor, angles: Tensor) -> Tensor:
+    """[rows, heads, size] by [rows, 2, pairs]."""
+    (cos, sin), pairs = angles.chunk(2, dim=1), angles.shape[-1]
+    low, high, rest = x.split_with_sizes([pairs, pairs, x.shape[-1] - 2 * pairs], dim=-1)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1)
 
 
 def _rms(x: Tensor, gain: Tensor, epsilon: float) -> Tensor:
@@ -54,11 +76,10 @@ class _Storing(PagedAttention):
     positions: Tensor
     slots: Tensor  # int64; rows past its end are not stored
 
-    def turn(self, x: Tensor) -> Tensor:
+    def turn(self, x: Tensor, *, queries: bool = False) -> Tensor:
         """Rotate [rows, heads, head_size], into fp32."""
-        cos, sin = self.rotary.index_select(0, self.positions).chunk(2, dim=1)
-        low, high = x.chunk(2, dim=-1)
-        return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+        angles = self.rotary.index_select(0, self.positions)
+        return turned(x, angles[:, -2:] if queries else angles[:, :2])
 
     def write(self, layer: int, entries: Tensor) -> None:
         entries = entries[: len(self.slots)].bfloat16()
@@ -89,26 +110,33 @@ class StockHeads(_Storing, HeadAttention):
     def cache_shape(self, blocks: int) -> tuple[int, ...]:
         return (blocks, self.capacity.block_size, 2, self.shape.kv_heads, self.shape.head_size)
 
-    def attend(self, layer: int, qkv: Tensor, norms: HeadNorms | None = None) -> Tensor:
+    def attend(
+        self, layer: int, qkv: Tensor, norms: HeadNorms | None = None, sinks: Tensor | None = None
+    ) -> Tensor:
         shape = self.shape
         heads = torch.unflatten(qkv, 1, (-1, shape.head_size))
-        queries, keys, values = heads.split_with_sizes([shape.heads, shape.kv_heads, shape.kv_heads], dim=1)
+        queries, keys, values = heads.tensor_split([shape.heads, shape.heads + shape.kv_heads], dim=1)
         if norms is not None:
             queries = _rms(queries, norms.query_gain, norms.epsilon)
             keys = _rms(keys, norms.key_gain, norms.epsilon)
-        self.write(layer, torch.stack([self.turn(keys).bfloat16(), values], dim=1))
-        return self.mix(layer, (self.turn(queries) * shape.query_scale).bfloat16()).flatten(1)
+            if shape.value_norm:
+                values = functional.rms_norm(values, [shape.head_size], eps=norms.epsilon)
+        if self.has_keys(qkv):
+            self.write(layer, torch.stack([self.turn(keys).bfloat16(), values], dim=1))
+        queries = (self.turn(queries, queries=True) * shape.query_scale).bfloat16()
+        return self.mix(layer, queries, sinks).flatten(1)
 
     @abstractmethod
-    def mix(self, layer: int, queries: Tensor) -> Tensor:
+    def mix(self, layer: int, queries: Tensor, sinks: Tensor | None) -> Tensor:
         """Attend over the cache with [rows, heads, head_size] queries that are already scaled."""
 
 
 class StockAttention(_BySequence, StockHeads):
-    def mix(self, layer: int, queries: Tensor) -> Tensor:
+    def mix(self, layer: int, queries: Tensor, sinks: Tensor | None) -> Tensor:
         mixed, cache = torch.zeros_like(queries), self.cache[layer].flatten(0, 1)
         for rows, slots in self.spans:
-            mixed[rows] = _causal(queries[rows], *cache[slots].unbind(1))
+            keys, values = cache[slots].unbind(1)
+            mixed[rows] = _causal(queries[rows], keys, values, self.shape.window, sinks)
         return mixed
 
 

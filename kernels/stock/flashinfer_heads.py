@@ -95,5 +95,5 @@ class FlashInferAttention(StockHeads):
     def _send(self, values: Ints) -> Tensor:
         return pinned(values).to(self.device, non_blocking=True)
 
-    def mix(self, layer: int, queries: Tensor) -> Tensor:
+    def mix(self, layer: int, queries: Tensor, sinks: Tensor | None) -> Tensor:
         return self._wrapper.run(queries.contiguous(), tuple(self.cache[layer].unbind(2)))

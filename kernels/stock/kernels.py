@@ -9,11 +9,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from samebits.kernels.arithmetic import FP8_BLOCK, ROUTER_EPSILON
+from samebits.kernels.arithmetic import FP8_BLOCK, MXFP4_BLOCK, ROUTER_EPSILON
 from samebits.kernels.interface import (
     GREEDY,
     NO_EXPERT,
     NO_TOKEN,
+    SILU,
+    Activation,
     KernelSet,
     Logprobs,
     Matrix,
@@ -28,16 +30,38 @@ class SortedSlots(NamedTuple):
     shape: torch.Size
 
 
+def widen_mxfp4(values: Tensor, exponents: Tensor) -> Tensor:
+    """To bf16, which holds every value exactly."""
+    codes = torch.stack([values & 15, values >> 4], dim=-1).flatten(-2)
+    # E2M1's bits, at the foot of fp16's exponent, are its value times 2^-14.
+    halves = ((codes & 7).short() << 9 | (codes & 8).short() << 12).view(torch.float16)
+    powers = (exponents.int() << 23).view(torch.float32).repeat_interleave(MXFP4_BLOCK, dim=-1)
+    return halves.float().mul_(2**14).mul_(powers).bfloat16()
+
+
+def activated(gate: Tensor, x: Tensor, activation: Activation) -> Tensor:
+    if activation.kind == "clamped":
+        gate, x = gate.clamp(max=activation.limit), x.clamp(-activation.limit, activation.limit)
+        return gate * (gate * activation.slope).sigmoid() * (x + 1)
+    if activation.kind == "gelu":
+        return functional.gelu(gate, approximate="tanh") * x
+    if activation.kind == "silu":
+        return functional.silu(gate) * x
+    return (gate.sigmoid() if activation.kind == "sigmoid" else gate) * x
+
+
 def _dequantized(values: Tensor, scales: Tensor | None) -> Tensor:
     if scales is None:
         return values
+    if values.dtype == torch.uint8:
+        return widen_mxfp4(values, scales)
     scales = scales.repeat_interleave(FP8_BLOCK, dim=-1)[..., : values.shape[-1]]
     return values.float().mul_(scales).bfloat16()
 
 
 def _gated(both: Tensor) -> Tensor:
     gate, up = both.chunk(2, dim=-1)
-    return functional.silu(gate) * up
+    return activated(gate, up, SILU)
 
 
 class StockKernels(KernelSet[SortedSlots]):
@@ -61,8 +85,14 @@ class StockKernels(KernelSet[SortedSlots]):
         product = torch.bmm(self._operand(x).transpose(0, 1), self._operand(weight.values).mT)
         return (product * scale).transpose(0, 1).bfloat16().contiguous()
 
+    def activate(self, gate: Tensor, x: Tensor, activation: Activation) -> Tensor:
+        return activated(self._operand(gate), self._operand(x), activation).bfloat16()
+
+    def softcap(self, logits: Tensor, cap: float) -> Tensor:
+        return (logits / cap).tanh() * cap
+
     def norm(self, x: Tensor, gain: Tensor, epsilon: float) -> Tensor:
-        return functional.rms_norm(x, gain.shape, gain, epsilon)
+        return functional.rms_norm(x.to(gain.dtype), gain.shape, gain, epsilon).bfloat16()
 
     def add_norm(
         self, x: Tensor, residual: Tensor, gain: Tensor, epsilon: float, scale: float = 1.0
@@ -92,10 +122,11 @@ class StockKernels(KernelSet[SortedSlots]):
         return SortedSlots(order, ends, expert_ids.shape)
 
     def expert_gated_linear(self, x: Tensor, weight: Matrix, groups: SortedSlots) -> Tensor:
-        return _gated(self._by_expert(x[groups.order // groups.shape[1]], weight, groups))
+        return _gated(self.expert_linear(x, weight, groups))
 
     def expert_linear(self, x: Tensor, weight: Matrix, groups: SortedSlots) -> Tensor:
-        return self._by_expert(x.flatten(0, 1)[groups.order], weight, groups)
+        rows = x[groups.order // groups.shape[1]] if x.ndim == 2 else x.flatten(0, 1)[groups.order]
+        return self._by_expert(rows, weight, groups)
 
     def _by_expert(self, x: Tensor, weight: Matrix, groups: SortedSlots) -> Tensor:
         """From rows in the order of `groups` to [tokens, slots, weight.rows]."""
@@ -109,6 +140,10 @@ class StockKernels(KernelSet[SortedSlots]):
                     scales = None if weight.scales is None else weight.scales[expert]
                     matrix = Matrix(weight.rows, weight.columns, weight.values[expert], scales)
                     product[start:end] = self.linear(x[start:end], matrix)
+        if weight.bias is not None:
+            rows = torch.arange(len(x), dtype=torch.int32, device=self.device)
+            experts = torch.searchsorted(groups.ends[:-1], rows, right=True)
+            product = product + weight.bias.view(-1, weight.rows)[experts]
         return x.new_empty(product.shape).index_copy_(0, groups.order, product).view(*groups.shape, -1)
 
     def combine(self, outputs: Tensor, weights: Tensor, shared: Tensor | None = None) -> Tensor:

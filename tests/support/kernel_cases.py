@@ -5,12 +5,22 @@ from functools import partial
 import numpy as np
 import torch
 
-from samebits.kernels.attention.base import AttentionShape, Capacity, HeadNorms, LatentWeights, StepLayout
+from samebits.kernels.attention.base import (
+    AttentionShape,
+    Capacity,
+    DeltaShape,
+    HeadNorms,
+    LatentWeights,
+    StepLayout,
+)
 from samebits.kernels.cpu.attention import CpuAttention, CpuLatentAttention
+from samebits.kernels.cpu.delta import CpuDeltaRule
 from samebits.kernels.cpu.kernels import CpuKernels
 from samebits.kernels.cuda.attention import TritonAttention, TritonLatentAttention
-from samebits.kernels.interface import GREEDY, NO_EXPERT, Routing, Truncation
+from samebits.kernels.cuda.delta import TritonDeltaRule
+from samebits.kernels.interface import GREEDY, NO_EXPERT, Activation, Routing, Truncation
 from tests.support.bits import assert_same_bits
+from tests.support.delta_rule import Tokens
 
 INF, NAN = float("inf"), float("nan")
 
@@ -69,6 +79,48 @@ def norms(kernels, width):
     return [kernels.norm(x, gain, 1e-6), *kernels.add_norm(x, residual, gain, 1e-5, 0.22)]
 
 
+def activations(kernels):
+    make = Inputs(kernels)
+    both = make.normal(5, 2 * 1100, scale=3, spread=3)
+    both[0, :4], both[0, 1102:1104] = make.place([NAN, INF, -INF, 0]), make.place([NAN, INF])
+    gate, x = both.chunk(2, dim=1)
+    kinds = [*map(Activation, ("silu", "gelu", "sigmoid", "identity")), Activation("clamped", 1.702, 7.0)]
+    narrow = [kernels.activate(each, x, kinds[2]) for each in (gate[:, 5:6].contiguous(), gate[1:2, :1])]
+    capped = kernels.softcap(both.float() * 1.1, 30.0)
+    wide_gain = make.normal(1100, dtype=torch.float32)
+    return [
+        *(kernels.activate(gate, x, kind) for kind in kinds),
+        *narrow,
+        capped,
+        kernels.norm(x, wide_gain, 1e-6),
+    ]
+
+
+def packed_experts(kernels, tokens):
+    """MXFP4 with biases, and bf16 with biases, over a depth that no tile divides."""
+    make = Inputs(kernels)
+    groups = kernels.group(make.place(make.random.choice([0, 1, 1, 4], (tokens, 2)), torch.int32), 5)
+    codes = make.place(make.random.integers(0, 256, (5, 72, 80)), torch.uint8)
+    exponents = make.place(make.random.integers(118, 126, (5, 72, 5)), torch.uint8)
+    x, bias = make.normal(tokens, 2, 160), make.normal(5 * 72)
+    weights = kernels.pack(codes, exponents, bias), kernels.pack(make.normal(5, 72, 160), None, bias)
+    return [kernels.expert_linear(x, weight, groups) for weight in weights]
+
+
+def delta_rule(kernels, shape):
+    """A prefill that is cut within a span, decodes over a span's end, a rejected draft, and a fault."""
+    tokens = Tokens(shape, [52, 20])
+    tokens.qkv[1][18, shape.key_heads * shape.key_size] = INF
+    tokens.attach(CpuDeltaRule if isinstance(kernels, CpuKernels) else TritonDeltaRule, kernels.device)
+    steps = [
+        [(0, 0, 37), (1, 0, 15)],
+        [(1, 15, 16)],
+        [(0, 37, 52, 38), (1, 16, 17)],
+        [(0, 50, 51), (1, 17, 20)],
+    ]
+    return [result for spans in steps for result in tokens.step(spans, padding=2)]
+
+
 def route(kernels, experts, routing, biased):
     make = Inputs(kernels)
     logits = make.normal(9, experts, scale=2, dtype=torch.float32)
@@ -124,7 +176,7 @@ def sampler(kernels):
     return [kept, tokens, *scores, plain, *refusals, report.chosen, report.top_ids[3:], report.top[3:]]
 
 
-def attention(kernels, shape, block_size, normed=False, prompt=3, forks=()):
+def attention(kernels, shape, block_size, normed=False, prompt=3, forks=(), rotary=None):
     """Prefill across a chunk's end, beside decodes that are whole, split and short.
 
     The earlier keys are one short prompt's blocks, repeated in a random order. Each of `forks` is one more
@@ -146,8 +198,9 @@ def attention(kernels, shape, block_size, normed=False, prompt=3, forks=()):
         shared = np.arange(keys // block_size)
         blocks[block_offsets[fork] + shared] = blocks[block_offsets[source] + shared]
     tokens, rows, length = counts.sum(), int(counts.sum()) + 12, int(starts.max()) + 1
-    angles = make.normal(length, shape.head_size // 2, scale=3, dtype=torch.float64).cpu()
-    rotary = torch.stack([angles.cos(), angles.sin()], 1).float()
+    tables, pairs = rotary or (1, shape.head_size // 2)
+    angles = make.normal(length, tables, pairs, scale=3, dtype=torch.float64).cpu()
+    rotary = torch.stack([angles.cos(), angles.sin()], 2).float().flatten(1, 2)
     on_cpu = isinstance(kernels, CpuKernels)
     backends = (CpuAttention, CpuLatentAttention) if on_cpu else (TritonAttention, TritonLatentAttention)
     backend = backends[shape.uses_mla](
@@ -171,7 +224,10 @@ def attention(kernels, shape, block_size, normed=False, prompt=3, forks=()):
     inputs = [make.normal(rows, *width, scale=2) for width in widths]
     inputs[-1][47, -1] = INF
     backend.begin(StepLayout(starts, counts, starts + counts, block_offsets, blocks), rows)
-    outputs = [backend.attend(0, *inputs, extras)[:tokens] for _ in range(2)]
+    sinks = [make.normal(shape.heads, scale=4)] if shape.sinks else []
+    outputs = [backend.attend(0, *inputs, extras, *sinks)[:tokens] for _ in range(2)]
+    if shape.value_norm:  # as a layer that has no keys of its own
+        outputs.append(backend.attend(0, make.normal(rows, shape.heads * shape.head_size), extras)[:tokens])
     return [*outputs, backend.faults[:tokens] != 0]
 
 
@@ -207,6 +263,23 @@ CASES = {
     "sampler": sampler,
     "attention": partial(attention, shape=AttentionShape(1, 4, 2, 128, 0.09), block_size=64, normed=True),
     "attention, odd sizes": partial(attention, shape=AttentionShape(1, 3, 1, 80, 0.11), block_size=16),
+    "attention, a short window and sinks": partial(
+        attention, shape=AttentionShape(1, 8, 1, 64, 0.12, window=100, sinks=True), block_size=64
+    ),
+    "attention, a long window, no rotation": partial(
+        attention, shape=AttentionShape(1, 2, 2, 32, 0.2, window=1050), block_size=16, rotary=(1, 0)
+    ),
+    "attention, heads of 256 that partly turn": partial(
+        attention, shape=AttentionShape(1, 2, 1, 256, 0.06), block_size=64, normed=True, rotary=(2, 32)
+    ),
+    "attention, heads of 512 with normed values": partial(
+        attention, shape=AttentionShape(1, 2, 1, 512, 0.04, value_norm=True), block_size=64, normed=True
+    ),
+    "delta rule": partial(delta_rule, shape=DeltaShape(2, 4, 128, 128, 4)),
+    "delta rule, odd sizes": partial(delta_rule, shape=DeltaShape(1, 3, 32, 16, 3)),
+    "activations": activations,
+    "packed experts": partial(packed_experts, tokens=2),
+    "packed experts, many tokens": partial(packed_experts, tokens=150),
     "latent attention": partial(attention, shape=AttentionShape(1, 2, 1, 64, 0.07, 512), block_size=64),
     "shared prefixes": partial(
         attention, shape=AttentionShape(1, 40, 2, 128, 0.09), block_size=64, forks=FORKS
