@@ -68,6 +68,7 @@ class Engine:
             max_tokens=capacity.tokens,
             caching=caching if config.enable_prefix_caching else "none",
             speculation=config.speculation,
+            groups=capacity.groups,
         )
         self._grammars = Grammars(description.tokenizer_json, self.info.vocab_size, self.info.eos_token_ids)
         self._pending: PendingStep | None = None

@@ -3,6 +3,7 @@
 import zlib
 from collections import defaultdict
 
+from samebits.kernels.attention.groups import ALL_KEYS, NO_BLOCK
 from samebits.workers.messages import Request, Sampling, TokenLogprobs
 from samebits.workers.scheduling.batch import Outcome
 from samebits.workers.scheduling.blocks import BlockPool
@@ -45,7 +46,14 @@ class Simulation:
     """Steps as the engine does: each batch runs before the one before it is recorded."""
 
     def __init__(
-        self, blocks=32, block_size=2, max_sequences=8, max_tokens=16, caching="all", speculation=None
+        self,
+        blocks=32,
+        block_size=2,
+        max_sequences=8,
+        max_tokens=16,
+        caching="all",
+        speculation=None,
+        groups=ALL_KEYS,
     ):
         self.scheduler = Scheduler(
             BlockPool(blocks),
@@ -54,8 +62,10 @@ class Simulation:
             max_tokens=max_tokens,
             caching=caching,
             speculation=speculation,
+            groups=groups,
         )
-        self.slots = {}
+        self.groups = groups
+        self.blocks = defaultdict(dict)  # by offset; or, of a state, its prefix and its ring
         self.pending = None
         self.batches = []
         self.updates = defaultdict(list)
@@ -75,7 +85,10 @@ class Simulation:
     def record(self, landing):
         for update in self.scheduler.record(*landing) if landing else []:
             self.updates[update.id].append(update)
-        held = {block for sequence in self.scheduler.running.values() for block in sequence.blocks}
+        running = self.scheduler.running.values()
+        held = {block for each in running for table in (*each.tables, each.state) for block in table} - {
+            NO_BLOCK
+        }
         assert len(held | self.scheduler.blocks.held) + self.scheduler.pool.free == self.scheduler.pool.size
 
     def drain(self):
@@ -83,10 +96,10 @@ class Simulation:
             self.step()
 
     def execute(self, batch):
-        ids, blocks, size = list(batch.token_ids), list(batch.blocks), batch.block_size
+        ids, size = list(batch.token_ids), batch.block_size
+        blocks = [list(each) for each in (batch.blocks, *batch.more_blocks)]
         for source, target in batch.copies:
-            for offset in range(size):
-                self.slots[target, offset] = self.slots.get((source, offset))
+            self.blocks[target] = self.blocks[source].copy()
         for row, index in enumerate(batch.awaited_indexes):
             ids[row] = max(self.pending[1].tokens[index], 0)
         rows, tokens, faulty, after_drafts = [], [], [], []
@@ -95,26 +108,63 @@ class Simulation:
             zip(batch.sequences, batch.starts, batch.ends, strict=True)
         ):
             assert start < end
-            table = [blocks.pop(0) for _ in range(-(-(end + drafted.get(index, 0)) // size))]
-            prefix, first_row = [], len(rows)
-            for position in range(end + drafted.get(index, 0)):
-                slot = table[position // size], position % size
-                # Where decode differs from prefill, a slot is only good for the phase that wrote it.
-                phase = self.scheduler.caching == "prompts" and position >= sequence.prompt_length
-                if position >= start:
-                    self.slots[slot] = ([*prefix, ids[len(rows)]], phase)
-                    rows.append(self.slots[slot][0])
-                assert (self.slots[slot][0][:-1], self.slots[slot][1]) == (prefix, phase)
-                prefix = self.slots[slot][0]
-            known, draft = rows[first_row:][: end - start], rows[first_row:][end - start :]
+            stop = end + drafted.get(index, 0)
+            own, *others = (
+                self.attend(
+                    group,
+                    [table.pop(0) for _ in range(-(-stop // size))],
+                    sequence,
+                    start,
+                    ids[len(rows) :][: stop - start],
+                )
+                for group, table in enumerate(blocks)
+            )
+            assert all(each == own for each in others)
+            if self.groups.state_blocks:
+                self.advance(*batch.states[index], start, own)
+            rows += own
+            known, draft = own[: end - start], own[end - start :]
             tokens.append(next_token(known[-1]))
             after_drafts += [-1 if is_faulty(row) else next_token(row) for row in draft]
             if any(map(is_faulty, known)):
                 faulty.append(index)
         tokens += after_drafts
-        assert not blocks
+        assert not any(blocks)
         scores = [list(map(score, rows[s.first_row :], s.targets)) for s in batch.scoring]
         return Outcome(tokens, [None] * len(tokens), scores, faulty)
+
+    def attend(self, group, table, sequence, start, ids):
+        """The prefix that each row finds."""
+        size, window, rows = self.scheduler.block_size, self.groups.windows[group], []
+        prefix = None
+        for position in range(self.groups.first_block(window, start, size) * size, start + len(ids)):
+            assert table[position // size] != NO_BLOCK
+            block, offset = self.blocks[table[position // size]], position % size
+            # Where decode differs from prefill, a slot is only good for the phase that wrote it.
+            phase = self.scheduler.caching == "prompts" and position >= sequence.prompt_length
+            prefix = sequence.tokens[:position] if prefix is None else prefix
+            if position >= start:
+                block.pop("state", None)
+                block[offset] = ([*prefix, ids[position - start]], group, phase)
+                rows.append(block[offset][0])
+            assert (block[offset][0][:-1], *block[offset][1:]) == (prefix, group, phase)
+            prefix = block[offset][0]
+        return rows
+
+    def advance(self, state, before, after, start, rows):
+        """Each block of a state must hold its own part, at the right position, and the inputs since then."""
+        lag, whole = self.groups.state_lag, rows[-1]
+        assert before <= start and before <= after < len(whole) <= after + lag
+        assert after % self.groups.state_span == 0
+        for part, number in enumerate(state):
+            block = self.blocks[number]
+            assert before == 0 or block["state"] == (whole[:before], part)
+            for position in range(max(before - 1, 0), start):  # as for a convolution of two taps
+                assert block["ring", position % (lag + 1)] == whole[: position + 1]
+            for key in [key for key in block if isinstance(key, int)]:
+                del block[key]
+            block["state"] = whole[:after], part
+            block.update((("ring", (len(row) - 1) % (lag + 1)), row) for row in rows)
 
     def rows(self, request_id=None):
         """How many rows the steps so far have computed, of one request or of all."""

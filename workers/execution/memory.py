@@ -2,6 +2,7 @@
 
 import logging
 import os
+from bisect import bisect_right
 from contextlib import suppress
 from pathlib import Path
 
@@ -25,14 +26,18 @@ _MAX_CACHE_TOKENS = 2**24
 _GPU_HEADROOM = GIB
 # A CPU shares its memory with everything else, so by default the cache takes little.
 _CPU_CACHE_TOKENS = 16384
+_CPU_CACHE_STATES = 16
 _CPU_CACHE_BYTES = 2 * GIB
 
 
 def check_weights_fit(spec: ModelSpec, ranks: Ranks) -> None:
     """Refuse before a long download, and before the system would kill the process for want of memory."""
     weights = describe_weights(spec, ranks.shard).values()
-    count = sum(len(part.span) * w.columns.largest(part.columns) for w in weights for part in w.parts)
-    needed = count * (1 if spec.uses_fp8 else 2) * ranks.tenants
+    needed = ranks.tenants * sum(
+        len(part.span) * w.columns.largest(part.columns) * (1 if spec.uses_fp8 else min(w.dtype.itemsize, 2))
+        for w in weights
+        for part in w.parts
+    )
     device = ranks.device
     if device.type == "cuda":
         torch.cuda.empty_cache()
@@ -66,9 +71,10 @@ def cache_blocks(config: EngineConfig, runner: Runner, ranks: Ranks, reserve: in
     if on_gpu:
         return min(fitting, _MAX_CACHE_TOKENS // attention.capacity.block_size)
     capacity = attention.capacity
-    sequence = -(-capacity.length // capacity.block_size)
+    sequence, groups = capacity.most_blocks(capacity.length), capacity.groups
+    usual = _CPU_CACHE_TOKENS // capacity.block_size * len(groups.windows)
     modest = min(
-        max(sequence, _CPU_CACHE_TOKENS // capacity.block_size),
+        max(sequence, usual + _CPU_CACHE_STATES * groups.state_blocks),
         _CPU_CACHE_BYTES // attention.block_bytes,
         fitting // 2,
     )
@@ -77,18 +83,19 @@ def cache_blocks(config: EngineConfig, runner: Runner, ranks: Ranks, reserve: in
 
 def fit_length(config: EngineConfig, attention: PagedAttention, blocks: int) -> int:
     """The longest sequence to accept. The cache must hold one, and a length that the user set is kept."""
-    length, slots = attention.capacity.length, blocks * attention.capacity.block_size
-    if slots >= length:
+    length = attention.capacity.length
+    slots = bisect_right(range(1, length + 1), blocks, key=attention.capacity.most_blocks)
+    if slots == length:
         return length
     if config.num_gpu_blocks_override is not None:
         remedy = "raise --num-gpu-blocks-override"
     elif attention.device.type == "cuda":
         remedy = "raise --gpu-memory-utilization, lower --max-num-batched-tokens or free the GPU's memory"
-    elif config.max_model_len is None and blocks:
+    elif config.max_model_len is None and slots:
         remedy = "set --max-model-len"
     else:
         remedy = "free some memory"
-    if blocks == 0:
+    if slots == 0:
         raise StartupError(f"The weights leave no memory for the cache. Use a smaller model, or {remedy}.")
     if config.max_model_len is not None:
         raise StartupError(

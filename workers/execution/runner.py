@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from samebits.kernels.attention.base import Ints, PagedAttention, StepLayout
+from samebits.kernels.attention.base import Ints, PagedAttention, StateLayout, StepLayout
 from samebits.kernels.interface import NO_TOKEN
 from samebits.workers.config import EngineConfig
 from samebits.workers.execution.graphs import Graphs
@@ -105,9 +105,8 @@ def _drawn_rows(batch: Batch, layout: StepLayout) -> Ints:
 
 
 def _lay_out(batch: Batch) -> StepLayout:
-    starts, ends = np.array(batch.starts, np.int32), np.array(batch.ends, np.int32)
-    for draft in batch.drafts:
-        ends[draft.batch_index] += len(draft.tokens)
+    starts, ends = np.array(batch.starts, np.int32), np.array(batch.ends_with_drafts, np.int32)
+    states = [np.array(column, np.int32) for column in zip(*batch.states, strict=True)]
     block_offsets = np.zeros(len(ends) + 1, np.int32)
     np.cumsum(-(-ends // batch.block_size), out=block_offsets[1:])
     return StepLayout(
@@ -116,4 +115,6 @@ def _lay_out(batch: Batch) -> StepLayout:
         prompt_lengths=np.array([sequence.prompt_length for sequence in batch.sequences], np.int32),
         block_offsets=block_offsets,
         blocks=np.frombuffer(batch.blocks, np.int32),
+        more_blocks=tuple(np.frombuffer(blocks, np.int32) for blocks in batch.more_blocks),
+        states=StateLayout(*states) if states else None,
     )

@@ -48,6 +48,9 @@ class Batch:
         self.scoring: list[Scoring] = []
         self.drafts: list[Draft] = []
         self.copies: list[tuple[int, int]] = []  # blocks to copy first, each with its target
+        # For a model with several kinds of layer: `blocks` of the other groups, and each sequence's state.
+        self.more_blocks: list[array[int]] = []
+        self.states: list[tuple[list[int], int, int]] = []  # as in StateLayout
 
     @cached_property
     def drawing(self) -> list[Sequence]:
@@ -59,6 +62,13 @@ class Batch:
         """The position of the token that each draw gives."""
         ends = self.ends
         return ends + [ends[d.batch_index] + 1 + i for d in self.drafts for i in range(len(d.tokens))]
+
+    @cached_property
+    def ends_with_drafts(self) -> list[int]:
+        ends = self.ends.copy()
+        for draft in self.drafts:
+            ends[draft.batch_index] += len(draft.tokens)
+        return ends
 
     def add_known(self, sequence: Sequence, budget: int) -> None:
         """Add the positions of known tokens, until the batch has `budget` rows."""

@@ -10,6 +10,7 @@ from itertools import groupby, islice
 from operator import attrgetter
 
 from samebits.errors import RequestError
+from samebits.kernels.attention.groups import ALL_KEYS, CacheGroups
 from samebits.workers.config import Speculation
 from samebits.workers.grammars import GrammarState
 from samebits.workers.messages import Request, TokenLogprobs, Update
@@ -18,6 +19,7 @@ from samebits.workers.scheduling.blocks import BlockPool
 from samebits.workers.scheduling.ngram import NgramDrafter
 from samebits.workers.scheduling.sequence import Sequence
 from samebits.workers.scheduling.sharing import Caching, SharedBlocks
+from samebits.workers.scheduling.tables import BlockTables
 from samebits.workers.scheduling.waiting import Parent, Standing, WaitingQueue
 
 # One text for every fault: which of several is seen first depends on how the prompt was chunked.
@@ -41,13 +43,15 @@ class Scheduler:
         max_tokens: int,
         caching: Caching,
         speculation: Speculation | None = None,
+        groups: CacheGroups = ALL_KEYS,
     ) -> None:
         self.pool = pool
         self.block_size = block_size
         self.max_sequences = min(max_sequences, max_tokens)
         self.max_tokens = max_tokens
         self.caching = caching
-        self.blocks = SharedBlocks(pool, block_size, caching)
+        self.tables = BlockTables(pool, block_size, groups, max_tokens)
+        self.blocks = SharedBlocks(self.tables, caching)
         self.speculation = speculation
         # Set when a sequence has a guess, since a draft can only follow a token that has reached the host.
         self.drafting = False
@@ -92,10 +96,12 @@ class Scheduler:
             self._finish(sequence)
 
     def schedule(self) -> Batch:
-        size, preemptions = self.block_size, self.preemptions
+        size, preemptions, windowed = self.block_size, self.preemptions, self.tables.windowed
         for sequence in list(self.running.values()):
             # One that has computed all its positions has its last step in flight.
-            if sequence.positions > sequence.computed == len(sequence.blocks) * size:
+            if sequence.positions > sequence.computed == len(sequence.blocks) * size or (
+                windowed and sequence.starting
+            ):
                 self._grow(sequence)
         # A sequence that was just preempted must see its step in flight come back before it runs again.
         if self.waiting and self.preemptions == preemptions:
@@ -110,13 +116,14 @@ class Scheduler:
         if prefilling:
             self._leave_rows_for(prefilling, decoding)
         batch = Batch(size, [each for each in decoding if each.computed == len(each.tokens)])
-        batch.copies = self.blocks.take_copies()
         for sequence in [each for each in decoding if each.computed < len(each.tokens)]:
             batch.add_known(sequence, self.max_tokens)
             if self.drafting and sequence.draft:
                 self._draft(sequence, batch)
         for sequence, rows in _divide_rows(prefilling, self.max_tokens - len(batch.token_ids)).items():
             batch.add_known(sequence, len(batch.token_ids) + rows)
+        if batch.sequences:
+            self.tables.complete(batch)
         return batch
 
     def record(self, batch: Batch, outcome: Outcome) -> list[Update]:
@@ -130,7 +137,9 @@ class Scheduler:
                 continue
             if end // self.block_size > sequence.sealed:
                 self.blocks.seal(sequence, end)
-            if end == len(sequence.tokens):
+            if end == sequence.cut:
+                self.blocks.reached_cut(sequence)
+            elif end == len(sequence.tokens):
                 if sequence.starting:
                     sequence.starting = False
                     self.blocks.caught_up(sequence)
@@ -157,19 +166,17 @@ class Scheduler:
 
     def _draft(self, sequence: Sequence, batch: Batch) -> None:
         """Add as much of its guess as takes no row from another running sequence, and preempts none."""
-        size, end = self.block_size, sequence.computed
+        end = sequence.computed
         others = len(self.running) - len(batch.sequences)
         count = min(
             len(sequence.draft),
             sequence.positions - end,
             self.max_tokens - len(batch.token_ids) - others,
             most_drafted(self.max_tokens) - (len(batch.token_ids) - len(batch.sequences)),
-            (len(sequence.blocks) + self.pool.free) * size - end,
+            self.tables.room_for_draft(sequence),
         )
         if count > 0:
-            sequence.blocks.extend(
-                self.pool.acquire([], -(-(end + count) // size) - len(sequence.blocks)) or []
-            )
+            self.tables.extend(sequence, end + count)
             batch.add_draft(sequence.draft[:count])
             self.drafted_tokens += count
 
@@ -186,9 +193,7 @@ class Scheduler:
             if token >= 0:
                 self.blocks.seal(sequence, sequence.computed)
             updates.append(self._extend(sequence, token, logprobs))
-        kept = -(-sequence.computed // self.block_size)
-        self.pool.release(sequence.blocks[kept:])
-        del sequence.blocks[kept:]
+        self.tables.drop_rejected(sequence)
         return updates
 
     def _leave_rows_for(self, prefilling: list[Sequence], decoding: list[Sequence]) -> None:
@@ -205,11 +210,10 @@ class Scheduler:
         self.blocks.queued(sequence)
 
     def _grow(self, sequence: Sequence) -> None:
-        """Give it one more block, at the cost of others. It may be the one that gives way."""
-        while sequence.blocks:
-            if blocks := self.pool.acquire([], 1):
-                sequence.blocks.extend(blocks)
-                return
+        """Give it blocks for its next step, at the cost of others. It may be the one that gives way."""
+        rows = min(max(len(sequence.tokens) - sequence.computed, 1), self.max_tokens)
+        end = min(sequence.computed + rows, sequence.positions)
+        while sequence.blocks and not self.tables.extend(sequence, end):
             if not self.blocks.release_held():
                 victim = max(reversed(self.running.values()), key=self.waiting.standing)
                 self._preempt(victim)
@@ -288,6 +292,7 @@ class Scheduler:
             if sampling.prompt_logprobs is not None:
                 update.prompt_logprobs = sequence.prompt_logprobs
         if update.finish_reason:
+            self.blocks.answered(sequence)
             self._finish(sequence)
         return update
 
@@ -312,7 +317,7 @@ class Scheduler:
 
 
 def _rows_left(sequence: Sequence) -> int:
-    return len(sequence.tokens) - sequence.computed
+    return (sequence.cut or len(sequence.tokens)) - sequence.computed
 
 
 def _divide_rows(sequences: list[Sequence], budget: int) -> dict[Sequence, int]:

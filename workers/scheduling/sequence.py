@@ -21,6 +21,7 @@ class Sequence:
         "blocks",
         "cached_tokens",
         "computed",
+        "cut",
         "draft",
         "drafter",
         "expected",
@@ -41,7 +42,10 @@ class Sequence:
         "sealed",
         "settings",
         "starting",
+        "state",
+        "state_at",
         "stop_token_ids",
+        "tables",
         "tokens",
     )
 
@@ -75,6 +79,10 @@ class Sequence:
         self.scored = 0 if scoring else self.prompt_length - 1
         self.prompt_logprobs: list[TokenLogprobs] = []
         self.blocks = array("i")
+        self.tables = [self.blocks]  # one for each group of layers
+        self.state: list[int] = []  # the blocks of its recurrent state
+        self.state_at = 0  # the positions that this covers
+        self.cut = 0  # if above 0, its prefill stops there until its state has been cached
         self.sealed = 0  # leading blocks that came from the prefix cache or were offered to it
         self.promised = 0  # leading blocks that others may wait for
         self.starting = False  # until the tokens that it was admitted with have come back
@@ -103,6 +111,12 @@ class Sequence:
             tokens = array("i", self.tokens[start : start + block_size])
             keys.append(hashlib.sha256(keys[-1] + tokens.tobytes()).digest())
         return keys[index + 1]
+
+    def prefix_key(self, length: int, block_size: int) -> bytes:
+        """Like `block_key`, for any number of tokens."""
+        full = length // block_size
+        rest = array("i", self.tokens[full * block_size : length])
+        return hashlib.sha256(self.block_key(full - 1, block_size) + rest.tobytes() + b".").digest()
 
     def bias_at(self, position: int) -> Bias:
         # With a grammar, it is the mask that holds back the stop tokens.

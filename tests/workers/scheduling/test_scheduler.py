@@ -6,11 +6,18 @@ from collections import Counter
 import pytest
 
 from samebits.errors import RequestError
+from samebits.kernels.attention.groups import ALL_KEYS, CacheGroups
 from samebits.workers.config import Speculation
 from samebits.workers.messages import Request, Sampling
 from tests.support.simulation import Simulation, expected
 
 LENGTH = 24
+GROUPS = {
+    "windows": CacheGroups((0, 3, 3), key_tile=2),
+    "windows alone": CacheGroups((5,), key_tile=2),
+    "states": CacheGroups(state_blocks=2, state_lag=3, state_span=1),
+    "states with spans": CacheGroups(state_blocks=1, state_lag=5, state_span=2),
+}
 
 
 def random_request(rng, request_id, earlier):
@@ -30,18 +37,24 @@ def random_request(rng, request_id, earlier):
 
 
 @pytest.mark.parametrize(
-    ("caching", "speculation"),
-    [("all", None), ("prompts", None), ("none", None), ("all", Speculation(4, 1, 3))],
+    ("caching", "speculation", "kind"),
+    [
+        ("prompts", None, "keys"),
+        *(
+            (*mode, kind)
+            for kind in ("keys", *GROUPS)
+            for mode in [("all", None), ("none", None), ("all", Speculation(4, 1, 3))]
+        ),
+    ],
 )
-def test_random_workloads_get_the_answers_of_a_plain_loop(caching, speculation):
-    seen = Counter()
+def test_random_workloads_get_the_answers_of_a_plain_loop(caching, speculation, kind):
+    seen, groups = Counter(), GROUPS.get(kind, ALL_KEYS)
     for seed in range(120):
         rng = random.Random(seed)
         size = rng.randint(1, 4)
-        blocks = -(-LENGTH // size) + rng.choice([0, 3, 30])
-        simulation = Simulation(
-            blocks, size, rng.randint(1, 8), rng.choice([1, 3, 8, 40]), caching, speculation
-        )
+        spare, sequences, tokens = rng.choice([0, 3, 30]), rng.randint(1, 8), rng.choice([1, 3, 8, 40])
+        blocks = groups.most_blocks(LENGTH, tokens, size) + spare
+        simulation = Simulation(blocks, size, sequences, tokens, caching, speculation, groups)
         scheduler, requests, aborted = simulation.scheduler, [], {}
         while len(requests) < 20:
             for _ in range(rng.choice([0, 0, 1, 4])):
@@ -65,7 +78,8 @@ def test_random_workloads_get_the_answers_of_a_plain_loop(caching, speculation):
         seen.update(accepted=scheduler.accepted_tokens, drafted=scheduler.drafted_tokens)
     assert (seen["drafted"] > seen["accepted"] > 500) == (speculation is not None), seen
     assert all(seen[event] > 20 for event in ("length", "stop", "error", "preempted", "aborted")), seen
-    assert seen["forks"] > seen["copies"] > 5, seen
+    assert min(seen["forks"], seen["copies"]) > 5, seen
+    assert seen["forks"] > seen["copies"] or groups.state_blocks, seen
     assert (seen["hits"] > 0) == (caching != "none")
 
 
