@@ -23,7 +23,9 @@ def fingerprinter(
     """Runs the self-test. All ranks call the result together. It gives None without invariance."""
     if not kernels.invariant:
         return lambda digest: None
-    deviation = selftest.deviation(kernels, mla=spec.uses_mla, experts=spec.uses_experts, fp8=spec.uses_fp8)
+    deviation = selftest.deviation(
+        kernels, mla=spec.uses_mla, experts=spec.uses_experts, fp8=spec.uses_fp8, more=_rarer_operations(spec)
+    )
     if deviation is not None:
         logger.warning(
             "This device failed the self-test: it computes other bits than the arithmetic defines. Its "
@@ -42,6 +44,17 @@ def fingerprinter(
         return name
 
     return fingerprint
+
+
+def _rarer_operations(spec: ModelSpec) -> list[str]:
+    gated = spec.output_gate or (spec.experts is not None and spec.experts.shared_gate)
+    used = {
+        "windowed_attention": spec.layer_specs or spec.sinks or spec.rope.fraction < 1,
+        "delta_rule": spec.delta,
+        "activations": gated or spec.activation.kind != "silu",
+        "mxfp4_experts": spec.uses_mxfp4,
+    }
+    return [name for name, is_used in used.items() if is_used]
 
 
 def _whole_digest(digest: Digest, ranks: Communicator) -> str:

@@ -18,10 +18,10 @@ from samebits.workers.execution.runner import Runner
 from samebits.workers.fingerprint import fingerprinter
 from samebits.workers.grammars import llguidance_version
 from samebits.workers.messages import Checkpoint, EngineInfo
+from samebits.workers.models.caches import build_attention, cache_groups
 from samebits.workers.models.description import ModelDescription, describe_model
 from samebits.workers.models.layouts import check_layout
 from samebits.workers.models.load import attention_shape, load_model
-from samebits.workers.models.rope import rotary_table
 from samebits.workers.models.spec import ModelSpec
 from samebits.workers.parallel.experts import ExpertExchange, ExpertSizes
 from samebits.workers.parallel.rank_info import RankInfo
@@ -89,7 +89,7 @@ def _start(
                 f"--speculative-config cannot be used with {selection.name}, whose decode differs from its "
                 "prefill. Leave it out, or use the default attention backend."
             )
-        capacity = _capacity(config, spec, device, selection.block_size)
+        capacity = _capacity(config, spec, ranks, selection.block_size)
         memory.check_weights_fit(spec, ranks)
 
     successor = updates[0] if updates and not updates[0].partial else None  # to the model's own weights
@@ -109,7 +109,7 @@ def _start(
         model = load_model(
             spec, source, kernels, dummy=dummy, shard=ranks.shard, tensor=ranks.tensor, exchange=exchange
         )
-        attention = selection.build(kernels, shape, capacity, rotary_table(spec, capacity.length))
+        attention = build_attention(spec, ranks.shard, selection, kernels, capacity)
     each = " on each rank" if ranks.everyone.size > 1 else ""
     say(
         "Loaded %s on %s: %.2f GiB of weights%s.", config.model, device, model.weight_bytes / memory.GIB, each
@@ -165,12 +165,13 @@ def _start(
     return Started(runner, selection, info, Lockstep(ranks, expert_steps), description, weights)
 
 
-def _capacity(config: EngineConfig, spec: ModelSpec, device: torch.device, block_size: int) -> Capacity:
+def _capacity(config: EngineConfig, spec: ModelSpec, ranks: Ranks, block_size: int) -> Capacity:
     length = config.max_model_len or spec.max_positions
     if length > spec.max_positions:
         raise StartupError(
             f"--max-model-len {length} is above this model's {spec.max_positions} positions. Lower it."
         )
-    tokens = config.max_num_batched_tokens or _DEFAULT_BATCHED_TOKENS[device.type]
+    tokens = config.max_num_batched_tokens or _DEFAULT_BATCHED_TOKENS[ranks.device.type]
     sequences = min(config.max_num_seqs, tokens)
-    return Capacity(min(tokens, sequences * length), sequences, length, block_size)
+    groups = cache_groups(spec, ranks.shard, block_size)
+    return Capacity(min(tokens, sequences * length), sequences, length, block_size, groups)

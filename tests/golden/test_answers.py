@@ -7,12 +7,12 @@ import pytest
 import torch
 
 from tests.support import record_answers
-from tests.support.checkpoints import FAMILIES
+from tests.support.checkpoints import RECORDED
 from tests.support.recording import compute
 
 ANSWERS = Path(__file__).with_name("answers")
 GROUPS = Path(__file__).with_name("groups")
-NAMES = ["smollm2", *FAMILIES]
+NAMES = ["smollm2", *RECORDED]
 
 
 def read(name, folder=ANSWERS):
@@ -49,7 +49,7 @@ def test_samples_whose_prompt_a_gpu_read_once_get_the_recorded_bits(name, device
     check(recorded, device=device)
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", RECORDED)
 def test_control_stock_kernels_compute_other_bits(name):
     recorded = read(name)
     _, answers, _ = compute(name, recorded["waves"], device="cpu", invariant=False)

@@ -9,6 +9,7 @@ from samebits.workers.engine import Engine
 from tests.support.checkpoints import tiny_checkpoint
 
 DENSE, EXPERTS, LATENT, FP8 = "qwen3", "qwen3_moe", "deepseek_v3", "qwen3_fp8"
+WINDOWED, RECURRENT = "gpt_oss", "qwen3_5_text"
 # Few buckets, so that a GPU compiles few kernels.
 SMALL = {"max_num_seqs": 8, "max_num_batched_tokens": 64, "num_gpu_blocks_override": 128}
 

@@ -3,12 +3,13 @@
 import numpy as np
 import torch
 
-from samebits.kernels.attention.base import Capacity, StepLayout
+from samebits.kernels.attention.base import Capacity, StateLayout, StepLayout
 from samebits.kernels.backends.selector import select
 from samebits.kernels.sets import kernel_set
+from samebits.workers.models.caches import build_attention, cache_groups
 from samebits.workers.models.load import attention_shape, load_model
-from samebits.workers.models.rope import rotary_table
 from samebits.workers.models.spec_reader import read_spec
+from samebits.workers.parallel.shard import UNCUT
 
 
 def load(folder, *, dummy=False, device="cpu", invariant=True):
@@ -22,10 +23,17 @@ def random_tokens(count):
 def logits(model, tokens, shape=None):
     shape, count = shape or attention_shape(model.spec), len(tokens)
     selection = select(shape, "cpu", model.kernels.invariant, None, None)
-    capacity = Capacity(tokens=count, sequences=1, length=count, block_size=selection.block_size)
-    attention = selection.build(model.kernels, shape, capacity, rotary_table(model.spec, count))
-    blocks = -(-count // selection.block_size)
-    attention.allocate(blocks)
-    columns = ([0], [count], [count], [0, blocks], range(blocks))
-    attention.begin(StepLayout(*(np.array(column, dtype=np.int32) for column in columns)), count)
+    groups = cache_groups(model.spec, UNCUT, selection.block_size)
+    capacity = Capacity(
+        tokens=count, sequences=1, length=count, block_size=selection.block_size, groups=groups
+    )
+    attention = build_attention(model.spec, UNCUT, selection, model.kernels, capacity)
+    each = -(-count // selection.block_size)
+    blocks = np.arange(each * len(groups.windows) + groups.state_blocks, dtype=np.int32)
+    attention.allocate(len(blocks))
+    *tables, state = np.split(blocks, each * np.arange(1, len(groups.windows) + 1))
+    zero, *sizes = map(np.int32, ([0], [count], [count], [0, each]))
+    attention.begin(
+        StepLayout(zero, *sizes, tables[0], tables[1:], StateLayout(state[None], zero, zero)), count
+    )
     return model.logits(model.forward(torch.tensor(tokens, dtype=torch.int32), attention))

@@ -11,6 +11,7 @@ from samebits.workers.checkpoints.rows import FP8, Rows, empty_like
 
 _DEVIATION = 0.02
 _FP8_DEVIATION = 64.0  # uses most of the format's range, and cannot overflow it
+_MXFP4_EXPONENT = 127 - 7  # random codes have a deviation near 3
 # Each 16 bits of a hashed word pick one value from a table.
 _PICKS_PER_WORD = 4
 _TABLE_SIZE = 1 << 16
@@ -27,6 +28,7 @@ class DummyWeights:
             dtype: (_normal_table() * deviation).to(dtype).to(device)
             for dtype, deviation in deviations.items()
         }
+        self._tables[torch.uint8] = torch.arange(_TABLE_SIZE, device=device).byte()
 
     def is_fp8(self, part: Rows) -> bool:
         return self._fp8 and "_proj" in part.name and part.name.endswith(".weight")
@@ -35,6 +37,8 @@ class DummyWeights:
         values = empty_like(parts, dtype, self._device)
         if parts[0].name.endswith("norm.weight"):
             return values.fill_(1)
+        if parts[0].name.endswith("weight_scales"):
+            return values.fill_(_MXFP4_EXPONENT)
         # Few operations take FP8, so it moves as bytes.
         moved = torch.uint8 if dtype == FP8 else dtype
         table, target = self._tables[dtype].view(moved), values.view(moved)

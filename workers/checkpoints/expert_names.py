@@ -2,9 +2,11 @@
 
 import re
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-_EXPERT = re.compile(r"(.+\.)mlp\.experts\.(\d+)\.(gate|up|down)_proj\.weight")
+_EXPERT = re.compile(
+    r"(.+\.)mlp\.experts\.(\d+)\.(gate|up|down)_proj\.(weight|bias|weight_blocks|weight_scales)"
+)
 
 
 class Place(NamedTuple):
@@ -14,6 +16,19 @@ class Place(NamedTuple):
     shape: tuple[int, ...]
     expert: tuple[int, ...] = ()  # its index, if the stored tensor is a stack
     first_row: int = 0
+    step: int = 1
+    transposed: bool = False
+
+    def rows(self, span: range) -> range:
+        """Which of the stored matrix's rows, or columns if it is transposed, hold those of `span`."""
+        first, last = (self.first_row + row * self.step for row in (span[0], span[-1]))
+        return range(first, last + 1, span.step * self.step)
+
+    def take(self, stored: Any, rows: range) -> Any:
+        """A view of a tensor, or a part of a safetensors slice, which takes no step."""
+        run = slice(rows.start, rows.stop)
+        found = stored[(*self.expert, slice(None), run)].T if self.transposed else stored[(*self.expert, run)]
+        return found[:: rows.step]
 
 
 class ExpertNames(NamedTuple):
@@ -23,18 +38,26 @@ class ExpertNames(NamedTuple):
     gate: str
     up: str
     down: str
+    # As in gpt-oss: gate rows and up rows alternate, and a stack is transposed unless it is MXFP4.
+    interleaved: bool = False
 
     def place(self, name: str, shape: tuple[int, ...], experts: int) -> Place:
         match = _EXPERT.fullmatch(name)
         if match is None:
+            name = name.replace("mlp.gate.bias", self.router.removesuffix("weight") + "bias")
             return Place(name.replace(SEPARATE.router, self.router), shape)
-        layer, expert, role = match.groups()
+        layer, expert, role, kind = match.groups()
         stored = layer + getattr(self, role)
         if "{}" in stored:
             return Place(stored.format(expert), shape)
-        rows, columns = shape
-        stack = (experts, rows if role == "down" else 2 * rows, columns)
-        return Place(stored, stack, (int(expert),), rows if role == "up" else 0)
+        rows, *columns = shape
+        height, up = rows if role == "down" else 2 * rows, role == "up"
+        if not self.interleaved:
+            return Place(stored, (experts, height, *columns), (int(expert),), rows * up)
+        if kind == "weight":
+            return Place(stored, (experts, *columns, height), (int(expert),), int(up), height // rows, True)
+        stored += "_" + kind.removeprefix("weight_")
+        return Place(stored, (experts, height, *columns), (int(expert),), int(up), height // rows)
 
 
 SEPARATE = ExpertNames(
@@ -54,4 +77,4 @@ STACKED = ExpertNames(
 def detect_expert_names(names: Collection[str], namings: Sequence[ExpertNames]) -> ExpertNames:
     """The one that fits best, so that a tensor that is missing is reported under the name it should have."""
     within_layers = {name.split(".", 3)[-1] for name in names}
-    return max(namings, key=lambda naming: sum(name.format(0) in within_layers for name in naming))
+    return max(namings, key=lambda naming: sum(name.format(0) in within_layers for name in naming[:4]))

@@ -11,6 +11,7 @@ from samebits.workers.checkpoints.rows import FP8, Rows
 from samebits.workers.checkpoints.stored import StoredWeights
 
 _FP8_NAN = 0x7F  # without its sign. The format has no infinity.
+_MXFP4_NAN = 0xFF
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,8 @@ class FiniteWeights:
         return self.stored.is_fp8(part)
 
     def read(self, parts: Sequence[Rows], dtype: torch.dtype) -> Tensor:
-        return self._checked(parts, self.stored.read(parts, dtype), "")
+        values = self.stored.read(parts, dtype)
+        return values if parts[0].name.endswith("_blocks") else self._checked(parts, values, "")
 
     def read_scales(self, parts: Sequence[Rows]) -> Tensor:
         return self._checked(parts, self.stored.read_scales(parts), "_scale_inv")
@@ -41,4 +43,6 @@ class FiniteWeights:
 def _finite(values: Tensor) -> bool:
     if values.dtype == FP8:
         return int((values.view(torch.uint8) & _FP8_NAN).max()) != _FP8_NAN
+    if values.dtype == torch.uint8:  # MXFP4's exponents. Its codes are all numbers.
+        return int(values.max()) != _MXFP4_NAN
     return bool(values.min().isfinite() & values.max().isfinite())  # both pass on a NaN

@@ -12,7 +12,13 @@ from samebits.workers.checkpoints.rows import FP8
 
 NamedTensors = Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]
 
-_TYPE_NAMES = {torch.bfloat16: "BF16", torch.float16: "F16", torch.float32: "F32", FP8: "F8_E4M3"}
+_TYPE_NAMES = {
+    torch.bfloat16: "BF16",
+    torch.float16: "F16",
+    torch.float32: "F32",
+    FP8: "F8_E4M3",
+    torch.uint8: "U8",
+}
 _FORMS = "Give a checkpoint's folder, a mapping from names to torch tensors, or (name, tensor) pairs."
 
 

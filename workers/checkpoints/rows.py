@@ -1,5 +1,6 @@
 """Row ranges of named tensors: the unit in which weights are described, read and hashed."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
@@ -15,7 +16,7 @@ FP8 = torch.float8_e4m3fn
 
 @dataclass(frozen=True, slots=True)
 class Rows:
-    """Some rows of a checkpoint's matrix. A vector counts as a matrix of one column."""
+    """Some rows of a checkpoint's matrix. All its dimensions but the first count as columns."""
 
     name: str
     shape: tuple[int, ...]  # of the whole tensor
@@ -34,7 +35,7 @@ class Rows:
 
     @property
     def columns(self) -> int:
-        return self.shape[1] if len(self.shape) > 1 else 1
+        return math.prod(self.shape[1:])
 
     @property
     def scales(self) -> "Rows":

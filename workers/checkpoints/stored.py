@@ -1,7 +1,6 @@
 """Weights in safetensors files or in named tensors, read by rows."""
 
 import logging
-import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,6 +15,7 @@ from samebits.workers.checkpoints.expert_names import ExpertNames, Place, detect
 from samebits.workers.checkpoints.files import CONFIG, check_readable, weight_files
 from samebits.workers.checkpoints.named import HeldSlice
 from samebits.workers.checkpoints.rows import Rows, count_blocks, empty_like
+from samebits.workers.checkpoints.wrapped_names import unwrapped
 
 logger = logging.getLogger(__name__)
 
@@ -26,11 +26,6 @@ _ADVICE_FOR_SOME = (
     "Give tensors as the model's checkpoint has them. Those that are held as one matrix must come together: "
     "a layer's q, k and v; gate and up; all of a layer's experts; a matrix and its bias."
 )
-# What torch.compile, DDP, FSDP, activation checkpointing and TRL's value-head model add to a tensor's name.
-_WRAPPERS = re.compile(
-    r"^(?:(?:module|pretrained_model|_orig_mod)\.)+|\b_(?:orig_mod|(?:fsdp|checkpoint)_wrapped_module)\."
-)
-_VALUE_HEAD = "v_head."
 
 
 class StoredWeights:
@@ -54,8 +49,7 @@ class StoredWeights:
             self._tensors = _open_tensors(weight_files(source))
         else:
             self._tensors = {name: HeldSlice(tensor) for name, tensor in source.items()}
-        if not partial:
-            self._tensors = _unwrapped(self._tensors, self.origin)
+        self._tensors = unwrapped(self._tensors, self.origin, quiet=partial)
         self._expert_names = detect_expert_names(self._tensors, expert_namings)
 
     def __contains__(self, name: str) -> bool:
@@ -66,7 +60,9 @@ class StoredWeights:
         used, rounded = set(), set()
         for part, dtype in needed:
             place = self.place(part)
-            stored = self._check_tensor(place, fp8=self._fp8 and len(part.shape) > 1)
+            stored = self._check_tensor(
+                place, fp8=self._fp8 and len(part.shape) == 2, octets=dtype == torch.uint8
+            )
             used.add(place.name)
             if stored == _FP8:
                 self._check_tensor(scales := _place_of_scales(place), fp8=False)
@@ -86,24 +82,21 @@ class StoredWeights:
         return bool(self._tensors[self.place(part).name].get_dtype() == _FP8)
 
     def read(self, parts: Sequence[Rows], dtype: torch.dtype) -> Tensor:
-        def rows(place: Place, span: range) -> Tensor:
-            return self._slice(place, span.start, span[-1] + 1)[:: span.step]
-
-        return self._gather(parts, empty_like(parts, dtype, self._device), rows)
+        return self._gather(parts, empty_like(parts, dtype, self._device), self._slice)
 
     def read_scales(self, parts: Sequence[Rows]) -> Tensor:
         def rows(place: Place, span: range) -> Tensor:
             first, last = span.start // FP8_BLOCK, span[-1] // FP8_BLOCK
             blocks = torch.arange(span.start, span.stop, span.step) // FP8_BLOCK
-            return self._slice(_place_of_scales(place), first, last + 1)[blocks - first]
+            return self._slice(_place_of_scales(place), range(first, last + 1))[blocks - first]
 
         scales = empty_like([part.scales for part in parts], torch.float32, self._device)
         return self._gather(parts, scales, rows)
 
     def _gather(self, parts: Sequence[Rows], out: Tensor, rows: Callable[[Place, range], Tensor]) -> Tensor:
         for part, target in zip(parts, torch.split(out, [len(part.span) for part in parts]), strict=True):
-            place, span = self.place(part), part.span
-            values = rows(place, range(span.start + place.first_row, span.stop + place.first_row, span.step))
+            place = self.place(part)
+            values = rows(place, place.rows(part.span))
             # Casting on the host gives every device the same bits.
             target.copy_(values.to(out.dtype).reshape(target.shape), non_blocking=True)
         return out
@@ -111,17 +104,19 @@ class StoredWeights:
     def place(self, part: Rows) -> Place:
         return self._expert_names.place(part.name, part.shape, self._experts)
 
-    def _slice(self, place: Place, start: int, stop: int) -> Tensor:
-        rows: Tensor = self._tensors[place.name][(*place.expert, slice(start, stop))]
+    def _slice(self, place: Place, span: range) -> Tensor:
+        rows: Tensor = place.take(self._tensors[place.name], span)
         return rows
 
-    def _check_tensor(self, place: Place, *, fp8: bool) -> str:
+    def _check_tensor(self, place: Place, *, fp8: bool, octets: bool = False) -> str:
         """Returns the type that it is stored in."""
         if place.name not in self._tensors:
             raise StartupError(f"{self.origin} lacks the tensor {place.name}. {self._advice}")
         tensor = self._tensors[place.name]
         dtype: str = tensor.get_dtype()
-        if dtype not in _FLOATS and not (fp8 and dtype == _FP8):
+        if octets and dtype != "U8":
+            raise StartupError(f"{place.name} in {self.origin} is stored as {dtype}, and MXFP4 needs U8.")
+        if not octets and dtype not in _FLOATS and not (fp8 and dtype == _FP8):
             raise StartupError(
                 f"{place.name} in {self.origin} is stored as {dtype}. Use a checkpoint in bf16, fp16 or "
                 f"fp32, or one with {_FP8} matrices and a quantization_config in its {CONFIG}."
@@ -137,19 +132,6 @@ class StoredWeights:
 def _place_of_scales(place: Place) -> Place:
     *stack, rows, columns = place.shape
     return Place(f"{place.name}_scale_inv", (*stack, count_blocks(rows), count_blocks(columns)), place.expert)
-
-
-def _unwrapped(saved: dict[str, Any], origin: str) -> dict[str, Any]:
-    """The tensors of the language model itself, by its own names, from what a trainer saved."""
-    saved_as: dict[str, str] = {}
-    for name in saved:
-        if (first := saved_as.setdefault(_WRAPPERS.sub("", name), name)) != name:
-            raise StartupError(f"{origin} has one tensor twice, as {first} and {name}. Remove one of them.")
-    if renamed := next((own for own, name in saved_as.items() if own != name), None):
-        logger.info("Reading %s as %s, and the other tensors likewise.", saved_as[renamed], renamed)
-    if any(own.startswith(_VALUE_HEAD) for own in saved_as):
-        logger.info("Skipping the value head (%s*), which plays no part in generating.", _VALUE_HEAD)
-    return {own: saved[name] for own, name in saved_as.items() if not own.startswith(_VALUE_HEAD)}
 
 
 def _open_tensors(paths: list[Path]) -> dict[str, Any]:

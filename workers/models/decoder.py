@@ -1,168 +1,133 @@
 """The forward pass of every family and layout, written once against the kernel interface."""
 
-from collections.abc import Callable
+import math
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, cast
 
 import torch
 from torch import Tensor
 
-from samebits.kernels.attention.base import DecoderAttention, HeadNorms, LatentWeights
-from samebits.kernels.interface import DecoderKernels, KernelSet, Matrix, Routing
+from samebits.kernels.attention.base import DecoderAttention
+from samebits.kernels.interface import (
+    IDENTITY,
+    Activation,
+    DecoderKernels,
+    KernelSet,
+    Matrix,
+)
 from samebits.workers.checkpoints.digest import Digest
+from samebits.workers.models.attention_blocks import DeltaBlock, HeadBlock, LatentBlock
+from samebits.workers.models.mlp_blocks import Experts, Mixture, Mlp, SpreadExperts, SpreadMixture
 from samebits.workers.models.reader import LoadedWeight
 from samebits.workers.models.spec import ModelSpec
-from samebits.workers.parallel.experts import ExpertExchange
 from samebits.workers.parallel.tensor import TensorParallel
 
-
-# Blocks hash by identity: under torch.compile, torch 2.11 hashes one before it has fields.
-@dataclass(frozen=True, eq=False)
-class HeadBlock:
-    """Multi-head or grouped-query attention."""
-
-    layer: int
-    qkv: Matrix
-    norms: HeadNorms | None
-    output: Matrix
-    tensor: TensorParallel
-
-    def __call__(self, kernels: DecoderKernels[Any], x: Tensor, attention: DecoderAttention) -> Tensor:
-        mixed = attention.attend_heads(self.layer, kernels.linear(x, self.qkv), self.norms)
-        return kernels.linear(self.tensor.widen(mixed), self.output)
-
-
-@dataclass(frozen=True)
-class QueryUp:
-    """The second step of a low-rank query projection."""
-
-    gain: Tensor
-    matrix: Matrix
+_GELU = Activation("gelu")
 
 
 @dataclass(frozen=True, eq=False)
-class LatentBlock:
-    """Multi-head latent attention."""
+class Beside:
+    """An MLP beside a layer's experts, and the norms of the two outputs."""
 
-    layer: int
-    down: Matrix  # gives the queries or their low-rank form, then the latent, then the key to be rotated
-    query_up: QueryUp | None
-    weights: LatentWeights
-    output: Matrix
-    tensor: TensorParallel
-
-    def __call__(self, kernels: DecoderKernels[Any], x: Tensor, attention: DecoderAttention) -> Tensor:
-        shape = attention.shape
-        projected, cached = kernels.linear(x, self.down), shape.latent_size + shape.head_size
-        queries, latents = projected[:, :-cached], projected[:, -cached:]
-        if self.query_up:
-            queries = kernels.norm(queries, self.query_up.gain, self.weights.epsilon)
-            queries = kernels.linear(queries, self.query_up.matrix)
-        queries = torch.unflatten(queries, 1, (shape.heads, -1))
-        mixed = attention.attend_latents(self.layer, queries, latents, self.weights)
-        return kernels.linear(self.tensor.widen(mixed), self.output)
-
-
-@dataclass(frozen=True, eq=False)
-class Mlp:
-    gate_up: Matrix
-    down: Matrix
-    tensor: TensorParallel
-
-    def __call__(self, kernels: DecoderKernels[Any], x: Tensor) -> Tensor:
-        return kernels.linear(self.tensor.widen(kernels.gated_linear(x, self.gate_up)), self.down)
-
-
-@dataclass(frozen=True, eq=False)
-class Experts:
-    """The routed experts that this rank holds."""
-
-    count: int
-    gate_up: Matrix  # a stack, as is `down`
-    down: Matrix
-    tensor: TensorParallel
-
-    def __call__(self, kernels: DecoderKernels[Any], x: Tensor, expert_ids: Tensor) -> Tensor:
-        groups = kernels.group(expert_ids, self.count)
-        inner = self.tensor.widen(kernels.expert_gated_linear(x, self.gate_up, groups))
-        return kernels.expert_linear(inner, self.down, groups)
-
-
-@dataclass(frozen=True, eq=False)
-class Mixture:
-    router: Matrix
-    router_bias: Tensor | None
-    routing: Routing
-    experts: Callable[[DecoderKernels[Any], Tensor, Tensor], Tensor]
-    shared: Mlp | None
-
-    def __call__(self, kernels: DecoderKernels[Any], x: Tensor) -> Tensor:
-        logits = kernels.linear(x, self.router, torch.float32)
-        expert_ids, weights = kernels.route(logits, self.routing, self.router_bias)
-        # First, so that a GPU fetches their weights while the router runs.
-        shared = self.shared(kernels, x) if self.shared else None
-        return kernels.combine(self.experts(kernels, x, expert_ids), weights, shared)
-
-
-@dataclass(frozen=True)
-class SpreadExperts:
-    """With EP: every expert, wherever it is."""
-
-    here: Experts
-    exchange: ExpertExchange
-
-    def __call__(self, kernels: DecoderKernels[Any], x: Tensor, expert_ids: Tensor) -> Tensor:
-        return self.exchange.dispatch(x, expert_ids, partial(self.here, kernels))
-
-
-@dataclass(frozen=True)
-class SpreadMixture:
-    """With EP: each rank of a replica takes some of its tokens through the whole mixture."""
-
-    mixture: Mixture
-    exchange: ExpertExchange
-
-    def __call__(self, kernels: DecoderKernels[Any], x: Tensor) -> Tensor:
-        return self.exchange.all_rows(self.mixture(kernels, self.exchange.home_rows(x)), len(x))
-
-
-@dataclass(frozen=True)
-class Layer:
-    """Each gain belongs to the norm that follows a block, which is fused with the block's residual add.
-
-    A block gives this rank's part of its output, for `TensorParallel.join`. A SpreadMixture gives all of it.
-    """
-
-    attend: HeadBlock | LatentBlock
+    mlp: Mlp
     mlp_gain: Tensor
-    mlp: Mlp | Mixture | SpreadMixture
-    next_gain: Tensor  # the next layer's first, or the final one
+    experts_gain: Tensor
 
-    def run_blocks(
+
+@dataclass(frozen=True, eq=False)
+class PerLayerBlock:
+    """Brings in a layer's own embedding of the token. Every rank computes all of it."""
+
+    gate: Matrix
+    output: Matrix
+    gain: Tensor
+
+    def __call__(self, kernels: DecoderKernels[Any], x: Tensor, embedded: Tensor, epsilon: float) -> Tensor:
+        gated = kernels.activate(kernels.linear(x, self.gate), embedded, _GELU)
+        return kernels.norm(kernels.linear(gated, self.output), self.gain, epsilon)
+
+
+def per_layer_inputs(
+    kernels: DecoderKernels[Any],
+    spec: ModelSpec,
+    embedded: Tensor,
+    own: Tensor,
+    projection: Matrix,
+    gain: Tensor,
+) -> Tensor:
+    """[rows, layers, size], from the two scaled embeddings of each token."""
+    projected = kernels.scale(kernels.linear(embedded, projection), 1 / math.sqrt(spec.hidden_size))
+    normed = kernels.norm(projected.view(-1, spec.per_layer_size), gain, spec.epsilon)
+    total = kernels.add(normed, own.view(-1, spec.per_layer_size))
+    return kernels.scale(total, math.sqrt(0.5)).view(-1, spec.layers, spec.per_layer_size)
+
+
+def add_norm(
+    kernels: DecoderKernels[Any], spec: ModelSpec, x: Tensor | None, residual: Tensor, gain: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """A block's input, and the residual. The add and the norm are fused where there are both."""
+    if x is not None and gain is not None:
+        return kernels.add_norm(x, residual, gain, spec.epsilon, spec.multipliers.residual)
+    if x is not None:
+        residual = kernels.add(x, residual, spec.multipliers.residual)
+    return _norm(kernels, spec, residual, gain), residual
+
+
+def _norm(kernels: DecoderKernels[Any], spec: ModelSpec, x: Tensor, gain: Tensor | None) -> Tensor:
+    return x if gain is None else kernels.norm(x, gain, spec.epsilon)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Layer:
+    """A gain is None where the family has no such norm."""
+
+    attention_gain: Tensor | None
+    attend: HeadBlock | LatentBlock | DeltaBlock
+    attention_output_gain: Tensor | None
+    mlp_gain: Tensor | None
+    mlp: Mlp | Mixture | SpreadMixture
+    beside: Beside | None
+    mlp_output_gain: Tensor | None
+    per_layer: PerLayerBlock | None
+    scale: Tensor | None
+
+    def run(
         self,
         kernels: DecoderKernels[Any],
-        x: Tensor,
-        residual: Tensor,
+        inputs: tuple[Tensor | None, Tensor, Tensor | None],
         attention: DecoderAttention,
         spec: ModelSpec,
         tensor: TensorParallel,
-    ) -> tuple[Tensor, Tensor]:
-        """From the normed input to the MLP's output, and the residual that it has yet to be added to."""
-        x = tensor.join(self.attend(kernels, x, attention))
-        x, residual = kernels.add_norm(x, residual, self.mlp_gain, spec.epsilon, spec.multipliers.residual)
-        x = self.mlp(kernels, x)
-        return x if isinstance(self.mlp, SpreadMixture) else tensor.join(x), residual
+    ) -> tuple[Tensor | None, Tensor]:
+        """It takes and gives what has yet to be added to the residual, and the residual.
+
+        The third input is the layer's own embedding.
+        """
+        pending, residual, embedded = inputs
+        x, residual = add_norm(kernels, spec, pending, residual, self.attention_gain)
+        x = _norm(kernels, spec, tensor.join(self.attend(kernels, x, attention)), self.attention_output_gain)
+        x, residual = add_norm(kernels, spec, x, residual, self.mlp_gain)
+        y = self.mlp(kernels, residual if self.beside else x)
+        y = y if isinstance(self.mlp, SpreadMixture) else tensor.join(y)
+        if self.beside:
+            dense = _norm(kernels, spec, tensor.join(self.beside.mlp(kernels, x)), self.beside.mlp_gain)
+            y = kernels.add(_norm(kernels, spec, y, self.beside.experts_gain), dense)
+        y = _norm(kernels, spec, y, self.mlp_output_gain)
+        if self.per_layer and embedded is not None:
+            residual = kernels.add(y, residual)
+            y = self.per_layer(kernels, residual, embedded, spec.epsilon)
+        if self.scale is None:
+            return y, residual
+        return None, kernels.activate(self.scale[None], kernels.add(y, residual), IDENTITY)
 
 
-def scale_rows(x: Tensor, factor: float) -> Tensor:
-    return x.float().mul_(factor).bfloat16()
-
-
-def head_logits(kernels: DecoderKernels[Any], hidden: Tensor, head: Matrix, scale: float) -> Tensor:
+def head_logits(
+    kernels: DecoderKernels[Any], hidden: Tensor, head: Matrix, scale: float, cap: float
+) -> Tensor:
     logits = kernels.linear(hidden, head, torch.float32)
     # Never a divide: by a scalar, torch divides on a CPU and multiplies by the reciprocal on a GPU.
-    return logits if scale == 1 else logits.mul_(scale)
+    logits = logits if scale == 1 else logits.mul_(scale)
+    return kernels.softcap(logits, cap) if cap else logits
 
 
 @dataclass(frozen=True)
@@ -172,30 +137,40 @@ class Decoder:
     spec: ModelSpec
     kernels: DecoderKernels[Any]
     embedding: Matrix
-    first_gain: Tensor
+    per_layer: tuple[Matrix, Matrix, Tensor] | None  # the layers' own embeddings, a projection and its gain
     layers: tuple[Layer, ...]
+    final_gain: Tensor
     head: Matrix
     tensor: TensorParallel
-    scale_rows: Callable[[Tensor, float], Tensor] = scale_rows  # a trainer gives its own
 
     def forward(self, token_ids: Tensor, attention: DecoderAttention) -> Tensor:
         """From int32 [rows] to bf16 [rows, hidden], after the final norm. Call `attention.begin` first."""
-        kernels, epsilon, multipliers = self.kernels, self.spec.epsilon, self.spec.multipliers
-        tensor = self.tensor
-        residual = tensor.embed(kernels, self.embedding, token_ids, self.spec.vocab_size)
-        if multipliers.embedding != 1:
-            residual = self.scale_rows(residual, multipliers.embedding)
-        x = kernels.norm(residual, self.first_gain, epsilon)
-        for layer in self.layers:
-            x, residual = layer.run_blocks(kernels, x, residual, attention, self.spec, tensor)
-            x, residual = kernels.add_norm(x, residual, layer.next_gain, epsilon, multipliers.residual)
+        kernels, spec, tensor = self.kernels, self.spec, self.tensor
+        residual, own, pending = (
+            self._embed(self.embedding, token_ids, spec.multipliers.embedding),
+            None,
+            None,
+        )
+        if self.per_layer:
+            own = self._embed(self.per_layer[0], token_ids, math.sqrt(spec.per_layer_size))
+            own = per_layer_inputs(kernels, spec, residual, own, *self.per_layer[1:])
+        for index, layer in enumerate(self.layers):
+            inputs = pending, residual, None if own is None else own[:, index]
+            pending, residual = layer.run(kernels, inputs, attention, spec, tensor)
+        hidden, _ = add_norm(kernels, spec, pending, residual, self.final_gain)
         if attention.faults is not None:
             tensor.join_faults_(attention.faults, len(token_ids))
-        return x
+        return hidden
+
+    def _embed(self, table: Matrix, token_ids: Tensor, factor: float) -> Tensor:
+        rows = self.tensor.embed(self.kernels, table, token_ids, self.spec.vocab_size)
+        return rows if factor == 1 else self.kernels.scale(rows, factor)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """fp32 [rows, vocabulary]."""
-        logits = head_logits(self.kernels, hidden, self.head, self.spec.multipliers.logits)
+        logits = head_logits(
+            self.kernels, hidden, self.head, self.spec.multipliers.logits, self.spec.logit_cap
+        )
         return self.tensor.join_logits(logits, self.spec.vocab_size)
 
 

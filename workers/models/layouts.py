@@ -27,8 +27,12 @@ def check_layout(config: EngineConfig, spec: ModelSpec) -> None:
 
 def _obstacle(spec: ModelSpec, size: int, whole_experts: bool) -> str | None:
     divided = {"{} attention heads": spec.heads, "hidden size of {}": spec.hidden_size}
-    if size % spec.kv_heads:  # otherwise several ranks hold the same KV head
-        divided["{} KV heads, and is no multiple of them"] = spec.kv_heads
+    for layer in spec.layer_specs or [spec.layer(0)]:
+        # Several ranks may hold the same KV head.
+        if size % layer.kv_heads and layer.kv_heads % size:
+            divided["{} KV heads, and is no multiple of them"] = layer.kv_heads
+    if spec.delta:
+        divided["{} key heads of linear attention"] = spec.delta.key_heads
     divided["MLP width of {}"] = spec.mlp_width
     if Share(size - 1, size).of(spec.vocab_size).start == spec.vocab_size:
         divided["vocabulary of {}"] = spec.vocab_size  # uneven shares will do, but not an empty one

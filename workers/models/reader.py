@@ -9,9 +9,10 @@ from torch import Tensor
 
 from samebits.kernels.arithmetic import FP8_BLOCK
 from samebits.kernels.interface import KernelSet, Matrix
+from samebits.kernels.stock.kernels import widen_mxfp4
 from samebits.workers.checkpoints.digest import Digest
 from samebits.workers.checkpoints.rows import FP8, Rows, WeightSource
-from samebits.workers.models.weights import Weight
+from samebits.workers.models.weight import Weight
 from samebits.workers.progress import progress
 
 Form = Literal["vector", "matrix", "bf16", "transposed"]
@@ -65,12 +66,16 @@ class WeightReader:
     def vector(self, name: str) -> Tensor:
         weight = self._weights[name]
         values = self._read(weight.parts, weight.dtype).flatten()
+        if weight.offset:
+            values = values.float() + weight.offset
         self._hold(name, "vector", values)
         return values
 
     def matrix(self, name: str) -> Matrix:
         """Stays FP8 if all of its parts are, unless its columns are cut within a block of scales."""
         weight = self._weights[name]
+        if weight.dtype == torch.uint8:
+            return self._mxfp4_matrix(name)
         cuts_block = weight.columns.count > 1 and weight.parts[0].columns % (weight.columns.count * FP8_BLOCK)
         if cuts_block or not all(map(self._source.is_fp8, weight.parts)):
             return self._pack(name, "matrix", self._as_bf16(weight), None)
@@ -82,6 +87,15 @@ class WeightReader:
         if transposed:
             return self._pack(name, "transposed", values.mT.contiguous(), None)
         return self._pack(name, "bf16", values, None)
+
+    def _mxfp4_matrix(self, name: str) -> Matrix:
+        weight = self._weights[name]
+        codes, exponents = (
+            self._read(self._weights[part].parts, torch.uint8) for part in (name, f"{name}.scales")
+        )
+        if exponents.shape[1] % weight.columns.count:
+            return self._pack(name, "matrix", _shaped(widen_mxfp4(codes, exponents), weight), None)
+        return self._pack(name, "matrix", _shaped(codes, weight), _shaped(exponents, weight))
 
     def _as_bf16(self, weight: Weight) -> Tensor:
         runs = [

@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from samebits.workers.models.rope_spec import Llama3Scaling, RopeSpec, YarnScaling
+from samebits.workers.models.rope_spec import LinearScaling, Llama3Scaling, RopeSpec, YarnScaling
 from samebits.workers.models.spec import ModelSpec
 
 Floats = NDArray[np.float64]
@@ -28,17 +28,27 @@ _SINE = [(-1) ** k / math.factorial(2 * k + 1) for k in range(8)]
 _POSITIONS_IN_CACHE = 512
 
 
-def rotary_table(spec: ModelSpec, positions: int) -> Tensor:
-    """fp32 [positions, 2, head_size / 2]: cosines, then sines."""
+def rotary_table(spec: ModelSpec, positions: int, layer: int = 0) -> Tensor:
+    """fp32 [positions, 2, pairs]: cosines, then sines. Where queries grow, theirs follow."""
+    rope, size = spec.layer(layer).rope, spec.layer(layer).head_size
+    period = rope.query_period or positions
     with localcontext(_PRECISE):
-        frequencies = _frequencies(spec.rope, spec.head_size)
+        frequencies = _frequencies(rope, size if rope.proportional else int(size * rope.fraction))
         steps = np.array([round(f / _TURN * _PHASES) % _PHASES for f in frequencies], dtype=np.uint64)
-        amplitude = float(_amplitude(spec.rope))
-    table = np.empty((positions, 2, len(steps)), dtype=np.float32)
+        steps[int(size * rope.fraction) // 2 :] = 0
+        amplitude = _amplitude(rope)
+        growths = [
+            1 + Decimal(rope.query_growth) * Decimal(1 + n).ln() for n in range(-(-positions // period))
+        ]
+        for_keys, for_queries = float(amplitude), np.array([float(amplitude * each) for each in growths])
+    table = np.empty((positions, 4 if rope.query_growth else 2, len(steps)), dtype=np.float32)
     for start in range(0, positions, _POSITIONS_IN_CACHE):
         rows = table[start : start + _POSITIONS_IN_CACHE]
-        cosines, sines = _cos_sin(np.arange(start, start + len(rows), dtype=np.uint64)[:, None] * steps)
-        rows[:, 0], rows[:, 1] = cosines * amplitude, sines * amplitude
+        places = np.arange(start, start + len(rows), dtype=np.uint64)[:, None]
+        cosines, sines = _cos_sin(places * steps)
+        rows[:, 0], rows[:, 1] = cosines * for_keys, sines * for_keys
+        if rope.query_growth:
+            rows[:, 2], rows[:, 3] = (part * for_queries[places // period] for part in (cosines, sines))
     return torch.from_numpy(table)
 
 
@@ -59,7 +69,9 @@ def _frequencies(rope: RopeSpec, size: int) -> list[Decimal]:
     plain = [(log_theta * -2 * pair / size).exp() for pair in range(size // 2)]
     if rope.scaling is None:
         return plain
-    if isinstance(rope.scaling, Llama3Scaling):
+    if isinstance(rope.scaling, LinearScaling):
+        slowed = [Decimal(1)] * len(plain)
+    elif isinstance(rope.scaling, Llama3Scaling):
         slowed = [_llama3_share(rope.scaling, frequency) for frequency in plain]
     else:
         slowed = _yarn_shares(rope.scaling, log_theta, size)

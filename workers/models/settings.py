@@ -57,6 +57,14 @@ class Settings:
             self.refuse(key, f"Use a model with {' or '.join(map(json.dumps, choices))}.")
         return value
 
+    def for_each_layer(self, key: str, implemented: Iterable[str], default: list[str]) -> list[str]:
+        kinds, choices = self._get(key, default), list(implemented)
+        if not isinstance(kinds, list) or len(kinds) != len(default):
+            self.invalid(key, f"a list with an entry for each of the {len(default)} layers")
+        if any(kind not in choices for kind in kinds):
+            self.refuse(key, f"Use a model whose layers are {' or '.join(choices)}.")
+        return kinds
+
     def section(self, key: str) -> "Settings":
         value = self._get(key, {})
         if not isinstance(value, dict):

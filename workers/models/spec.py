@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, Literal
 
 from samebits.workers.models.expert_spec import ExpertSpec
 from samebits.workers.models.rope_spec import RopeSpec
@@ -20,8 +20,43 @@ class LatentSpec:
 
 
 @dataclass(frozen=True)
+class DeltaSpec:
+    """The sizes of Gated DeltaNet."""
+
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+    taps: int
+    by_key_head: bool  # whether the checkpoint joins the projections, and orders their rows by key head
+
+
+@dataclass(frozen=True)
+class ActivationSpec:
+    """The fields of kernels.interface.Activation, which cannot be imported without torch."""
+
+    kind: Literal["silu", "gelu", "clamped"] = "silu"
+    slope: float = 0.0
+    limit: float = 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerSpec:
+    """What may differ between the layers of a model."""
+
+    rope: RopeSpec
+    head_size: int
+    kv_heads: int
+    mlp_width: int
+    linear: bool = False  # it has Gated DeltaNet in place of attention
+    window: int = 0
+    values_from_keys: bool = False  # one projection gives both
+    source: int | None = None  # the earlier layer whose keys and values it reads
+
+
+@dataclass(frozen=True)
 class Multipliers:
-    """Granite's constants."""
+    """Constant factors."""
 
     embedding: float = 1.0
     attention: float | None = None  # replaces the usual softmax scale
@@ -53,11 +88,35 @@ class ModelSpec:
     experts: ExpertSpec | None
     multipliers: Multipliers
 
+    layer_specs: tuple[LayerSpec, ...] = ()  # empty if the fields above describe every layer
+    delta: DeltaSpec | None = None
+    activation: ActivationSpec = ActivationSpec()
+    norms: Literal["before", "after", "around"] = "before"  # each block
+    gain_offset: float = 0.0  # added to the stored gains
+    wide_norms: bool = False  # of all query heads together, and of all key heads
+    value_norms: bool = False
+    output_gate: bool = False
+    sinks: bool = False
+    per_layer_size: int = 0  # of an embedding that each layer has for itself
+    layer_scales: bool = False
+    logit_cap: float = 0.0
+
     # These do not change the logits that given weights and tokens lead to.
     max_positions: int
     eos_token_ids: tuple[int, ...]
     uses_fp8: bool
     prediction_layers: int  # multi-token-prediction layers, which follow the others and are not loaded
+    uses_mxfp4: bool = False
+
+    def layer(self, index: int) -> LayerSpec:
+        if self.layer_specs:
+            return self.layer_specs[index]
+        return LayerSpec(
+            rope=self.rope, head_size=self.head_size, kv_heads=self.kv_heads, mlp_width=self.mlp_width
+        )
+
+    def has_experts(self, layer: int) -> bool:
+        return self.experts is not None and layer in self.experts.layers
 
     @property
     def uses_mla(self) -> bool:
@@ -72,6 +131,7 @@ class ModelSpec:
         written = _written_fields(self)
         for name in ("max_positions", "eos_token_ids", "uses_fp8", "prediction_layers"):
             del written[name]
+        written.pop("uses_mxfp4", None)
         return json.dumps(written, default=_written_fields, sort_keys=True, separators=(",", ":"))
 
 

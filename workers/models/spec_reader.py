@@ -1,17 +1,19 @@
 """From a configuration to a spec, by the keys that families share. This does not import torch."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from samebits.errors import StartupError
-from samebits.kernels.arithmetic import FP8_BLOCK, MAX_VOCABULARY
+from samebits.kernels.arithmetic import FP8_BLOCK, MAX_VOCABULARY, MXFP4_BLOCK
 from samebits.workers.checkpoints.files import CONFIG, GENERATION_CONFIG, read_json
 from samebits.workers.checkpoints.tokenizer_files import read_end_token
 from samebits.workers.models.expert_spec import ExpertSpec
-from samebits.workers.models.families.base import Family
-from samebits.workers.models.families.registry import FAMILIES
-from samebits.workers.models.rope_spec import YarnScaling, read_rope
+from samebits.workers.models.families.base import FULL, Family
+from samebits.workers.models.families.registry import FAMILIES, WRAPPERS
+from samebits.workers.models.layer_reader import read_ropes, with_layers
+from samebits.workers.models.rope_spec import YarnScaling
 from samebits.workers.models.settings import Settings
 from samebits.workers.models.spec import LatentSpec, ModelSpec
 
@@ -29,20 +31,22 @@ _UNIMPLEMENTED = (
     "quantization",
     "rope_interleaved",
 )
+_SET_BY_A_WRAPPER = ("eos_token_id", "quantization_config", "tie_word_embeddings")
 
 
 def read_spec(folder: Path, overrides: Mapping[str, Any] | None = None) -> ModelSpec:
     """`overrides` replace keys of config.json."""
     _refuse_adapter(folder)
     given = Settings(folder / CONFIG, {**read_json(folder / CONFIG), **(overrides or {})})
+    given = text_config(given)
     family = FAMILIES[given.choice("model_type", FAMILIES)]
-    config = Settings(given.path, {**family.defaults, **given.values})
+    config = replace(given, values={**family.defaults, **given.values})
     layers, positions = config.integer("num_hidden_layers"), config.integer("max_position_embeddings")
-    rope = read_rope(config, family.rope_theta, positions)
+    ropes = read_ropes(config, family, positions)
+    rope = ropes[FULL]
     if isinstance(rope.scaling, YarnScaling):  # Qwen's instructions for YaRN leave the old limit in place.
         positions = max(positions, int(rope.scaling.factor * rope.scaling.original_max_position_embeddings))
     _refuse_unimplemented(config, family)
-    _refuse_sliding_window(config, family, layers, positions)
 
     latent = family.read_latent(config) if family.read_latent else None
     heads, kv_heads, head_size = _read_heads(config, latent)
@@ -51,11 +55,13 @@ def read_spec(folder: Path, overrides: Mapping[str, Any] | None = None) -> Model
     vocab_size = config.integer("vocab_size")
     if vocab_size > MAX_VOCABULARY:
         config.invalid("vocab_size", f"at most {MAX_VOCABULARY}")
-    return ModelSpec(
+    quantized = _is_quantized(config, family, experts)
+    all_experts = experts and len(experts.layers) == layers and not experts.beside_mlp
+    spec = ModelSpec(
         vocab_size=vocab_size,
         hidden_size=config.integer("hidden_size"),
         layers=layers,
-        mlp_width=0 if experts and len(experts.layers) == layers else config.integer("intermediate_size"),
+        mlp_width=0 if all_experts else config.integer("intermediate_size"),
         epsilon=config.number("rms_norm_eps", 1e-6),
         tied_embeddings=config.flag("tie_word_embeddings"),
         heads=heads,
@@ -70,11 +76,27 @@ def read_spec(folder: Path, overrides: Mapping[str, Any] | None = None) -> Model
         multipliers=family.read_multipliers(config),
         max_positions=positions,
         eos_token_ids=_read_end_tokens(config, vocab_size),
-        uses_fp8=_read_fp8(config),
+        uses_fp8=quantized and family.quantization == "fp8",
+        uses_mxfp4=quantized and family.quantization == "mxfp4",
         prediction_layers=config.integer(
             config.key_in_use("num_nextn_predict_layers", "num_mtp_layers"), 0, least=0
         ),
     )
+    return with_layers(config, family, spec, ropes)
+
+
+def text_config(config: Settings) -> Settings:
+    """Of a multimodal model, the settings of its text model, as if that had been saved alone."""
+    wrapper = config.choice("model_type", [*FAMILIES, *WRAPPERS])
+    if wrapper not in WRAPPERS:
+        return config
+    text = config.section("text_config")
+    held = [name for name, family in FAMILIES.items() if wrapper in family.wrappers]
+    family = FAMILIES[text.choice("model_type", held, WRAPPERS[wrapper])]
+    _check_architecture(config, family.wrappers[wrapper], family.architecture)
+    outer = {key: config.values[key] for key in filter(config.has, _SET_BY_A_WRAPPER)}
+    own = {"model_type": family.model_type, "architectures": [family.architecture]}
+    return replace(text, values={**text.values, **outer, **own})
 
 
 def _refuse_adapter(folder: Path) -> None:
@@ -86,24 +108,21 @@ def _refuse_adapter(folder: Path) -> None:
         )
 
 
-def _refuse_unimplemented(config: Settings, family: Family) -> None:
+def _check_architecture(config: Settings, *names: str) -> None:
     # Trainers save the name of their wrapper, such as FSDPLlamaForCausalLM.
     architectures = config.values.get("architectures")
-    if architectures and family.architecture.lower() not in str(architectures).lower():
-        config.refuse("architectures", f'If this model generates text, set it to ["{family.architecture}"].')
-    config.choice("hidden_act", ["silu", "swish"], "silu")
+    if architectures and not any(name.lower() in str(architectures).lower() for name in names):
+        config.refuse("architectures", f'If this model generates text, set it to ["{names[0]}"].')
+
+
+def _refuse_unimplemented(config: Settings, family: Family) -> None:
+    _check_architecture(config, family.architecture)
+    if "hidden_act" not in family.extra_keys:
+        config.choice("hidden_act", ["silu", "swish"], "silu")
     config.choice("is_causal", [True], True)
     for key in filter(config.values.get, _UNIMPLEMENTED):
-        config.refuse(key)
-
-
-def _refuse_sliding_window(config: Settings, family: Family, layers: int, positions: int) -> None:
-    full = ["full_attention"] * layers
-    config.choice("layer_types", [full], full)
-    if not config.flag("use_sliding_window", True) or family.read_first_window_layer(config) >= layers:
-        return
-    if config.has("sliding_window") and config.integer("sliding_window") < positions:
-        config.refuse("sliding_window")
+        if key not in family.extra_keys:
+            config.refuse(key)
 
 
 def _read_heads(config: Settings, latent: LatentSpec | None) -> tuple[int, int, int]:
@@ -122,12 +141,12 @@ def _read_heads(config: Settings, latent: LatentSpec | None) -> tuple[int, int, 
 
 
 def _read_experts(config: Settings, family: Family, layers: int) -> ExpertSpec | None:
-    if family.read_experts is None:
+    if family.read_experts is None or (experts := family.read_experts(config, layers)) is None:
         return None
-    experts = family.read_experts(config, layers)
     eligible = experts.count // experts.groups * experts.top_groups
     if experts.top_k > eligible:
-        config.invalid("num_experts_per_tok", f"at most the {eligible} experts that a token can choose from")
+        key = config.key_in_use("num_experts_per_tok", "top_k_experts")
+        config.invalid(key, f"at most the {eligible} experts that a token can choose from")
     return experts if experts.layers else None
 
 
@@ -142,11 +161,16 @@ def _read_end_tokens(config: Settings, vocab_size: int) -> tuple[int, ...]:
     return tuple(sorted({token for token in tokens if token < vocab_size}))
 
 
-def _read_fp8(config: Settings) -> bool:
+def _is_quantized(config: Settings, family: Family, experts: ExpertSpec | None) -> bool:
     quantization = config.section("quantization_config")
     if not quantization.values:
         return False
-    quantization.choice("quant_method", ["fp8"])
+    if quantization.choice("quant_method", [family.quantization]) == "mxfp4":
+        if experts and (experts.width % MXFP4_BLOCK or config.integer("hidden_size") % MXFP4_BLOCK):
+            quantization.invalid(
+                "quant_method", f"left out unless the experts' sizes are multiples of {MXFP4_BLOCK}"
+            )
+        return True
     quantization.choice("fmt", ["e4m3"], "e4m3")
     quantization.choice("activation_scheme", ["dynamic"], "dynamic")
     if quantization.values.get("weight_block_size") != [FP8_BLOCK, FP8_BLOCK]:

@@ -64,6 +64,8 @@ def served_tensor(module: nn.Module, attribute: str, name: str, fetch: Fetch) ->
     if weight.ndim == 3:  # PEFT orders A's rows by expert, and B's columns by rank
         lora_a = lora_a.view(len(weight), -1, lora_a.shape[1])
         lora_b = lora_b.view(len(lora_b), -1, len(weight)).permute(2, 0, 1)
+        if getattr(module.get_base_layer(), "is_transposed", False):
+            lora_a, lora_b = lora_b.mT, lora_a.mT
     return merged(weight, lora_a, lora_b, float(module.scaling[adapter]))
 
 

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from samebits.kernels.stock.attention import turned
 from samebits.workers.training.gradients import linearize, rms
 from samebits.workers.training.registration import Gradients, operator
 
@@ -16,12 +17,15 @@ def attend_heads(
     qkv: Tensor,
     query_gain: Tensor | None,
     key_gain: Tensor | None,
+    sinks: Tensor | None,
     rotary: Tensor,
     positions: Tensor,
     epsilon: float,
     scale: float,
     heads: int,
     kv_heads: int,
+    window: int,
+    value_norm: bool,
 ) -> Gradients:
     angles = _angles(rotary, positions)
 
@@ -30,10 +34,13 @@ def attend_heads(
         queries, keys, values = torch.split(by_head, [heads, kv_heads, kv_heads], dim=1)
         if query_gain is not None and key_gain is not None:
             queries, keys = rms(queries, query_gain, epsilon), rms(keys, key_gain, epsilon)
-        return [_turn(queries, angles) * scale, _turn(keys, angles), values]
+        if value_norm:
+            values = functional.rms_norm(values, values.shape[-1:], eps=epsilon)
+        return [_turn(queries, angles[:, -2:]) * scale, _turn(keys, angles[:, :2]), values]
 
     (queries, keys, values), pull_back = linearize(smooth, qkv, query_gain, key_gain)
-    return pull_back(*mix_backward(grad, queries, keys, values, positions))
+    *found, grad_sinks = mix_backward(grad, queries, keys, values, positions, sinks, window)
+    return [*pull_back(*found), None if sinks is None else grad_sinks]
 
 
 def attend_latents(
@@ -68,7 +75,7 @@ def attend_latents(
         ]
 
     (scaled, keys, values), pull_back = linearize(smooth, queries, latents, gain, key_up, value_up)
-    return pull_back(*mix_backward(grad, scaled, keys, values, positions))
+    return pull_back(*mix_backward(grad, scaled, keys, values, positions, None, 0)[:3])
 
 
 def _angles(rotary: Tensor, positions: Tensor) -> Tensor:
@@ -76,22 +83,42 @@ def _angles(rotary: Tensor, positions: Tensor) -> Tensor:
 
 
 def _turn(x: Tensor, angles: Tensor) -> Tensor:
-    (low, high), (cos, sin) = x.chunk(2, dim=-1), angles.to(x.dtype).chunk(2, dim=1)
-    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+    return turned(x, angles.to(x.dtype))
+
+
+def _like_inputs(grad: Tensor, queries: Tensor, keys: Tensor, values: Tensor, *_: object) -> Gradients:
+    sinks = queries.new_empty(queries.shape[1], dtype=torch.float32)
+    return *(x.new_empty(x.shape) for x in (queries, keys, values)), sinks
 
 
 # An operator, because its loop depends on the lengths.
-@operator(lambda grad, *inputs: tuple(x.new_empty(x.shape) for x in inputs[:3]))
+@operator(_like_inputs)
 def mix_backward(
-    grad: Tensor, queries: Tensor, keys: Tensor, values: Tensor, positions: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
+    grad: Tensor,
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    positions: Tensor,
+    sinks: Tensor | None,
+    window: int,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Of softmax(queries . keys) . values, causal within each sequence. Each is [rows, its heads, size]."""
-    if keys.is_cuda and keys.shape[2] in _FLASH_SIZES and values.shape[2] <= keys.shape[2]:
+    grad_sinks = queries.new_zeros(queries.shape[1], dtype=torch.float32)
+    plain = sinks is None and not window
+    if keys.is_cuda and plain and keys.shape[2] in _FLASH_SIZES and values.shape[2] <= keys.shape[2]:
         found = by_flash_attention(grad, queries, keys, values, positions)
     else:
-        found = by_slices(grad, queries.float(), keys.float(), values.float(), positions)
+        found = by_slices(
+            grad,
+            queries.float(),
+            keys.float(),
+            values.float(),
+            positions,
+            window,
+            None if sinks is None else (sinks, grad_sinks),
+        )
     grad_queries, grad_keys, grad_values = (x.to(keys.dtype).contiguous() for x in found)
-    return grad_queries, grad_keys, grad_values
+    return grad_queries, grad_keys, grad_values, grad_sinks
 
 
 def by_flash_attention(
@@ -113,12 +140,19 @@ def by_flash_attention(
 
 
 def by_slices(
-    grad: Tensor, queries: Tensor, keys: Tensor, values: Tensor, positions: Tensor
+    grad: Tensor,
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    positions: Tensor,
+    window: int = 0,
+    sinks: tuple[Tensor, Tensor] | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """In fp32, a few query rows at a time."""
+    """In fp32, a few query rows at a time. `sinks` come with a tensor that their gradient is added to."""
     grad_queries, grad_keys, grad_values = (x.new_zeros(x.shape) for x in (queries, keys, values))
     count, kv_heads, _ = keys.shape
     rows = torch.arange(count, device=keys.device)
+    positions = positions.clamp(max=window - 1) if window else positions
     first_rows = rows - positions.to(keys.device)
     for start, position in zip(range(0, count, QUERY_ROWS), positions[::QUERY_ROWS].tolist(), strict=True):
         own, seen = slice(start, start + QUERY_ROWS), slice(start - position, start + QUERY_ROWS)
@@ -126,11 +160,16 @@ def by_slices(
         asking = torch.unflatten(queries[own], 1, (kv_heads, -1))
         grad_mixed = grad[own].float().reshape(*asking.shape[:-1], -1)
         hidden = (rows[seen] > rows[own, None]) | (rows[seen] < first_rows[own, None])
-        shares = (
-            torch.einsum("qhgd,khd->hgqk", asking, keys[seen]).masked_fill_(hidden, -torch.inf).softmax(-1)
-        )
+        scores = torch.einsum("qhgd,khd->hgqk", asking, keys[seen]).masked_fill_(hidden, -torch.inf)
+        shares = scores.softmax(-1)
+        if sinks is not None:
+            sunk = (sinks[0].view(kv_heads, -1, 1) - scores.logsumexp(-1)).sigmoid()[..., None]
+            shares *= 1 - sunk
         grad_scores = torch.einsum("qhgd,khd->hgqk", grad_mixed, values[seen]).mul_(shares)
-        grad_scores.addcmul_(shares, grad_scores.sum(-1, keepdim=True), value=-1)
+        totals = grad_scores.sum(-1, keepdim=True)
+        grad_scores.addcmul_(shares, totals, value=-1)
+        if sinks is not None:
+            sinks[1].sub_((sunk * totals).sum((2, 3)).flatten())
         grad_queries[own] = torch.einsum("hgqk,khd->qhgd", grad_scores, keys[seen]).flatten(1, 2)
         grad_keys[seen] += torch.einsum("hgqk,qhgd->khd", grad_scores, asking)
         grad_values[seen] += torch.einsum("hgqk,qhgd->khd", shares, grad_mixed)

@@ -13,9 +13,9 @@ from samebits.errors import StartupError
 from samebits.workers.checkpoints.expert_names import Place
 from samebits.workers.checkpoints.files import CONFIG
 from samebits.workers.checkpoints.rows import Rows
+from samebits.workers.models.caches import layer_kinds, rotary_tables
 from samebits.workers.models.families.registry import FAMILIES
 from samebits.workers.models.load import attention_shape
-from samebits.workers.models.rope import rotary_table
 from samebits.workers.models.spec import ModelSpec
 from samebits.workers.models.spec_reader import read_spec
 from samebits.workers.models.weights import EMBEDDING, HEAD, describe_weights
@@ -39,6 +39,11 @@ def _read_spec(config: Any) -> ModelSpec:
             return read_spec(Path(scratch))
         except StartupError as error:
             raise StartupError(str(error).replace(str(Path(scratch, CONFIG)), "The model's config")) from None
+
+
+def backbone(model: Any) -> Any:
+    """The module with the decoder's layers, which a multimodal model holds beside its towers."""
+    return getattr(model.model, "language_model", model.model)
 
 
 def _unsharded(tensor: Tensor, name: str) -> Tensor:
@@ -69,7 +74,9 @@ class Binding:
     def __init__(self, config: Any) -> None:
         self.spec = spec = _read_spec(config)
         self.shape = attention_shape(spec)
-        naming = FAMILIES[config.model_type].in_memory_experts
+        self.kinds = layer_kinds(spec)
+        self.sources = {layer.source for layer in spec.layer_specs}  # whose keys later layers read
+        naming = FAMILIES[config.get_text_config().model_type].in_memory_experts
 
         def place(part: Rows) -> Place:
             return naming.place(part.name, part.shape, spec.experts.count if spec.experts else 0)
@@ -84,13 +91,13 @@ class Binding:
             for layer in range(spec.layers)
         ]
         # As integers, because FSDP casts a layer's float inputs.
-        self._rotary = rotary_table(spec, spec.max_positions).view(torch.int32)
+        self._rotaries = [table.view(torch.int32) for table in rotary_tables(spec, spec.max_positions)]
 
-    def rotary(self, device: torch.device) -> Tensor:
-        if self._rotary.device != device:
+    def rotaries(self, device: torch.device) -> list[Tensor]:
+        if self._rotaries[0].device != device:
             with torch.inference_mode(False):  # a later backward pass will save it
-                self._rotary = self._rotary.to(device)
-        return self._rotary
+                self._rotaries = [table.to(device) for table in self._rotaries]
+        return self._rotaries
 
     def tensor(self, module: nn.Module, name: str, depth: int = 0, fetch: Fetch = _unsharded) -> Tensor:
         """`module` is the one that the first `depth` parts of `name` lead to."""
@@ -117,4 +124,5 @@ class Binding:
     @torch.no_grad()
     def served_weights(self, model: nn.Module) -> Iterator[tuple[str, Tensor]]:
         for name, dtype in self.served_as.items():
-            yield name, self.tensor(model, name, fetch=_gathered).to(dtype, copy=True)
+            holder, depth = (model, 0) if name == HEAD else (backbone(model), 1)
+            yield name, self.tensor(holder, name, depth, _gathered).to(dtype, copy=True)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from samebits.errors import SamebitsError, StartupError
 from samebits.kernels.backends.selector import select
+from samebits.workers.checkpoints.wrapped_names import text_model_name
 from samebits.workers.models.families.registry import FAMILIES
 from samebits.workers.models.weights import HEAD
 from samebits.workers.training.adapters import check_adapters, is_wrapper, refuse
@@ -29,7 +30,7 @@ def make_exact(model: ModelT) -> ModelT:
     from samebits.workers.training import forwards  # imports transformers, which is optional
 
     for name in _NOISE:
-        if getattr(causal.config, name, 0):
+        if getattr(causal.config.get_text_config(), name, 0):
             refuse(name, f"Load the model with {name}=0.0.")
     if any(hasattr(module, "_hf_hook") for module in causal.modules()):
         refuse("a device_map that splits or offloads the model", "Load it on one device, or use fully_shard.")
@@ -57,7 +58,7 @@ def served_weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
 
 def causal_model(model: nn.Module) -> Any:
     """The transformers model within any wrappers of PEFT, DDP and torch.compile."""
-    architectures = [family.architecture for family in FAMILIES.values()]
+    architectures = {name: None for f in FAMILIES.values() for name in (f.architecture, *f.wrappers.values())}
     for module in model.modules() if isinstance(model, nn.Module) else ():
         if any(kind.__name__ in architectures for kind in type(module).__mro__):
             if not type(module).__module__.startswith("transformers_modules."):
@@ -75,7 +76,8 @@ def _check_parameters(model: Any, binding: Binding) -> None:
         for parameter in getattr(wrapper, name, nn.Module()).parameters()
     }
     for path, parameter in model.named_parameters():
-        name = _WRAPPERS.sub("", path)
+        if (name := text_model_name(_WRAPPERS.sub("", path))) is None:
+            continue
         as_it_is(parameter, name)
         if name == HEAD and binding.spec.tied_embeddings:
             refuse("an lm_head that is not tied as the config says", "Set tie_word_embeddings=False.")

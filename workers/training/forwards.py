@@ -3,6 +3,7 @@
 Each module that FSDP may shard is still called, and reads only its own parameters, so its hooks fire.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
@@ -17,14 +18,15 @@ from transformers.utils.generic import ModelOutput
 
 from samebits.errors import RequestError
 from samebits.kernels.interface import Routing
-from samebits.workers.models.load import LayerLoader
+from samebits.workers.models.decoder import add_norm, per_layer_inputs
+from samebits.workers.models.layer_loader import LayerLoader
 from samebits.workers.models.weights import EMBEDDING, HEAD
 from samebits.workers.parallel.shard import UNCUT
 from samebits.workers.parallel.tensor import ALONE
 from samebits.workers.training.adapters import is_wrapper, refuse
 from samebits.workers.training.attention import PackedAttention
-from samebits.workers.training.binding import Binding, as_it_is
-from samebits.workers.training.layers import TrainableKernels, add_residual, linear, norm, scale_rows
+from samebits.workers.training.binding import Binding, as_it_is, backbone
+from samebits.workers.training.layers import TrainableKernels, linear, norm, scale_rows, softcap
 from samebits.workers.training.logprobs import logprobs_and_entropy
 from samebits.workers.training.packing import resolve_temperatures
 from samebits.workers.training.padding import find_rows, kept_tokens, pad
@@ -44,14 +46,35 @@ class LogprobsOutput(ModelOutput):
 def install(model: Any, binding: Binding) -> None:
     if getattr(model, "use_kernels", False):  # or `train()` would give the final norm a kernel from the Hub
         model.use_kernels = False
-    for index, layer in enumerate(model.model.layers):
+    inner = backbone(model)
+    for index, layer in enumerate(inner.layers):
         if not hasattr(layer, "exact_binding"):
             layer.__class__ = _exact_layer_class(layer.__class__)
         layer.exact_binding, layer.exact_index = binding, index
-    for module, forward in ((model, _causal_lm), (model.model, _backbone)):
+    for module, forward in ((model, _causal_lm), (model.model, _text_alone), (inner, _backbone)):
         module.exact_binding, module.forward = binding, MethodType(forward, module)
-    for module, bare in ((model.model.norm, _final_norm), (model.lm_head, _head)):
+    for module, bare in ((inner.norm, _final_norm), (model.lm_head, _head)):
         module.forward = partial(bare, module, binding)
+    for module, factor in _scaled_embeddings(inner, binding):
+        module.forward = partial(_scaled_embedding, module, factor)
+
+
+def _scaled_embeddings(inner: Any, binding: Binding) -> list[tuple[Any, float]]:
+    """Gemma's scale their own rows, and would round otherwise than the server."""
+    factors = {
+        "embed_tokens": binding.spec.multipliers.embedding,
+        "embed_tokens_per_layer": math.sqrt(binding.spec.per_layer_size),
+    }
+    found = [(getattr(inner, name, None), factor) for name, factor in factors.items()]
+    return [(module, factor) for module, factor in found if hasattr(module, "embed_scale")]
+
+
+def _scaled_embedding(self: Any, factor: float, ids: Tensor) -> Tensor:
+    return scale_rows(nn.Embedding.forward(self, ids).bfloat16(), factor).to(self.weight.dtype)
+
+
+def _text_alone(self: Any, *arguments: Any, **kwargs: Any) -> Any:
+    return self.language_model(*arguments, **kwargs)
 
 
 @cache
@@ -68,8 +91,10 @@ def _current(module: Any, forward: Callable[..., Any], binding: Binding) -> Any:
 
 
 def check_embeddings(model: Any, binding: Binding) -> None:
-    """The embedding keeps its own forward method, which only copies rows."""
-    embedding = model.model.embed_tokens
+    """An embedding is called as a module, since it only copies rows."""
+    embedding = backbone(model).embed_tokens
+    if any(is_wrapper(module) for module, _ in _scaled_embeddings(backbone(model), binding)):
+        refuse("an adapter on a scaled embedding", "Leave the embeddings out of the PEFT config.")
     if binding.spec.tied_embeddings and (is_wrapper(embedding) or is_wrapper(model.lm_head)):
         refuse("an adapter on a tied embed_tokens or lm_head", "Leave both out of the PEFT config.")
     binding.tensor(embedding, EMBEDDING, depth=2, fetch=as_it_is)
@@ -84,16 +109,25 @@ class _RecordingKernels(TrainableKernels):
         return super().route(logits, routing, bias)
 
 
-def _layer(self: Any, residual: Tensor, rotary: Tensor, positions: Tensor) -> tuple[Tensor, ...]:
-    """The next residual, as bf16 [rows, hidden], and then the router's logits if there are any."""
+def _layer(
+    self: Any,
+    residual: Tensor,
+    positions: Tensor,
+    embedded: Tensor | None,
+    keys: Tensor | None,
+    key_gain: Tensor | None,
+    *rotaries: Tensor,
+) -> tuple[Tensor, ...]:
+    """The next residual, as bf16 [rows, hidden]. Then come its `keys` and `key_gain` if later layers read
+    them, and the router's logits if there are any. FSDP may have widened the inputs."""
     binding, index, kernels = self.exact_binding, self.exact_index, _RecordingKernels()
-    spec, reader = binding.spec, binding.layer_reader(self, index)
-    gain, residual = reader.vector(f"{index}.attention_gain"), residual.bfloat16()  # FSDP may widen it
-    layer = LayerLoader(spec, reader, UNCUT, ALONE, None).layer(index, next_gain=gain)  # which is not used
-    attention = PackedAttention(binding.shape, rotary, positions)
-    x = norm(residual, gain, spec.epsilon)
-    x, residual = layer.run_blocks(kernels, x, residual, attention, spec, ALONE)
-    return add_residual(x, residual, spec.multipliers.residual), *kernels.router_logits
+    spec, attention = binding.spec, PackedAttention(binding.kinds, rotaries, positions)
+    layer = LayerLoader(spec, binding.layer_reader(self, index), UNCUT, ALONE, None).layer(index)
+    if keys is not None and key_gain is not None:
+        attention.keys[spec.layer(index).source] = keys.bfloat16(), key_gain.bfloat16()
+    inputs = None, residual.bfloat16(), None if embedded is None else embedded.bfloat16()
+    residual, _ = add_norm(kernels, spec, *layer.run(kernels, inputs, attention, spec, ALONE), None)
+    return residual, *(attention.keys[index] if index in binding.sources else ()), *kernels.router_logits
 
 
 def _final_norm(self: Any, binding: Binding, hidden: Tensor) -> Tensor:
@@ -111,7 +145,9 @@ def _head(
     if targets is None:
         return linear(rows.contiguous(), weight, None, torch.float32).view(*hidden.shape[:-1], len(weight))
     heats = None if temperature == 1 else torch.full_like(targets, temperature, dtype=torch.float32)
-    return logprobs_and_entropy(rows, weight, targets, heats, binding.spec.multipliers.logits)
+    return logprobs_and_entropy(
+        rows, weight, targets, heats, binding.spec.multipliers.logits, binding.spec.logit_cap
+    )
 
 
 def _refuse_arguments(given: dict[str, Any], position_ids: Tensor | None) -> None:
@@ -120,6 +156,9 @@ def _refuse_arguments(given: dict[str, Any], position_ids: Tensor | None) -> Non
             raise RequestError(
                 "An exact model keeps no KV cache. Sample with samebits.LLM, or pass use_cache=False.", name
             )
+    for name in ("pixel_values", "pixel_values_videos", "input_features", "per_layer_inputs"):
+        if given.get(name) is not None:
+            raise RequestError(f"An exact model takes text alone, and no {name}.", name)
     if given.get("output_attentions"):
         raise RequestError("An exact model cannot give output_attentions.", "output_attentions")
     if given.get("cu_seq_lens_q") is not None and position_ids is None:
@@ -148,16 +187,23 @@ def _backbone(
     kept = kept_tokens(embedded, attention_mask)
     places, positions = find_rows(kept, position_ids, spec.max_positions)
     residual = embedded.flatten(0, 1).index_select(0, places).bfloat16()
-    if spec.multipliers.embedding != 1:
+    if spec.multipliers.embedding != 1 and not hasattr(self.embed_tokens, "embed_scale"):
         residual = scale_rows(residual, spec.multipliers.embedding)
+    own = _per_layer_inputs(self, binding, input_ids, places, residual) if spec.per_layer_size else None
 
     all_states = _asked(self.config, kwargs, "output_hidden_states")
     all_routers = _asked(self.config, kwargs, "output_router_logits")
-    rotary, states, routers = binding.rotary(residual.device), [], []
-    for layer in self.layers:
+    rotaries, states, routers = binding.rotaries(residual.device), [], []
+    keys: dict[int, list[Tensor]] = {}
+    for index, layer in enumerate(self.layers):
         if all_states:
             states.append(pad(residual, places, kept).to(embedded.dtype))
-        residual, *logits = layer(residual, rotary, positions)
+        borrowed = keys.get(spec.layer(index).source, (None, None))
+        residual, *logits = layer(
+            residual, positions, None if own is None else own[:, index], *borrowed, *rotaries
+        )
+        if index in binding.sources:
+            keys[index], logits = logits[:2], logits[2:]
         if all_routers:
             routers += [pad(each, places, kept).flatten(0, 1) for each in logits]
     last = pad(_current(self.norm, _final_norm, binding)(residual), places, kept)
@@ -167,6 +213,23 @@ def _backbone(
         "router_logits": tuple(routers) or None,
     }
     return _as_asked(MoeModelOutputWithPast(**found), kwargs.get("return_dict"))
+
+
+def _per_layer_inputs(
+    inner: Any, binding: Binding, ids: Tensor | None, places: Tensor, embedded: Tensor
+) -> Tensor:
+    if ids is None:
+        raise RequestError(
+            "This model's layers have embeddings of their own, so give input_ids.", "input_ids"
+        )
+    own = inner.embed_tokens_per_layer(ids.flatten().index_select(0, places)).bfloat16()
+    linear_name, norm_name = "per_layer_model_projection", "per_layer_projection_norm"
+    projection, gain = (
+        binding.reader(getattr(inner, module), f"model.{module}.weight", weight)
+        for module, weight in ((linear_name, "per_layer_projection"), (norm_name, "per_layer_gain"))
+    )
+    weights = projection.matrix("per_layer_projection"), gain.vector("per_layer_gain")
+    return per_layer_inputs(TrainableKernels(), binding.spec, embedded, own, *weights)
 
 
 def _as_asked(output: ModelOutput, return_dict: bool | None) -> Any:
@@ -205,6 +268,8 @@ def _causal_lm(
     logits = head(_kept_states(hidden, logits_to_keep))
     if spec.multipliers.logits != 1:
         logits = logits * spec.multipliers.logits
+    if spec.logit_cap:
+        logits = softcap(logits, spec.logit_cap)
     loss = None
     if labels is not None:
         loss = self.loss_function(logits=logits, labels=labels, vocab_size=spec.vocab_size, **kwargs)

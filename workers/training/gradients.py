@@ -5,13 +5,15 @@ Autograd rounds them to the type of their argument.
 """
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from samebits.kernels.arithmetic import ROUTER_EPSILON
-from samebits.kernels.interface import Routing
+from samebits.kernels.interface import Activation, Routing
+from samebits.kernels.stock.kernels import activated
 from samebits.workers.training.registration import Gradients, operator
 
 
@@ -42,7 +44,7 @@ def operand(x: Tensor) -> Tensor:
 
 
 def rms(x: Tensor, gain: Tensor, epsilon: float) -> Tensor:
-    return functional.rms_norm(x, gain.shape, gain, epsilon)
+    return functional.rms_norm(x, gain.shape, gain.to(x.dtype), epsilon)
 
 
 def take_rows(grad: Tensor, table: Tensor, ids: Tensor) -> Gradients:
@@ -69,6 +71,14 @@ def _product(grad: Tensor, x: Tensor, weight: Tensor, *, gated: bool) -> tuple[T
         grad = torch.cat([grad_gate, grad * functional.silu(gate)], dim=-1)
     grad = operand(grad)
     return grad @ weight, grad.T @ x
+
+
+def activate(grad: Tensor, gate: Tensor, x: Tensor, *fields: Any) -> Gradients:
+    return linearize(lambda gate, x: [activated(gate, x, Activation(*fields))], gate, x)[1](grad)
+
+
+def softcap(grad: Tensor, logits: Tensor, cap: float) -> Gradients:
+    return [grad * (1 - (logits / cap).tanh().square())]
 
 
 def norm(grad: Tensor, x: Tensor, gain: Tensor, epsilon: float) -> Gradients:
@@ -123,6 +133,15 @@ def expert_linear_backward(
             grad_rows, grad_weight[expert] = _product(grad[slots], inputs[rows], weight[expert], gated=gated)
             grad_inputs.index_add_(0, rows, grad_rows.float())
     return grad_inputs.view(x.shape).to(x.dtype), grad_weight
+
+
+def expert_linear(
+    grad: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, expert_ids: Tensor, gated: bool
+) -> Gradients:
+    if bias is not None:
+        sums = grad.new_zeros(weight.shape[:2], dtype=torch.float32)
+        bias = sums.index_add(0, expert_ids.flatten(), grad.flatten(0, 1).float()).flatten()
+    return [*expert_linear_backward(grad, x, weight, expert_ids, gated), bias]
 
 
 def combine(grad: Tensor, outputs: Tensor, weights: Tensor, shared: Tensor | None) -> Gradients:

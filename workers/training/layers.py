@@ -5,8 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samebits.kernels.interface import Matrix, Routing
-from samebits.workers.models import decoder
+from samebits.kernels.interface import Activation, Matrix, Routing
 from samebits.workers.training import gradients
 from samebits.workers.training.registration import Gradients, kernels_for, operator
 
@@ -22,7 +21,7 @@ def take_rows(table: Tensor, ids: Tensor) -> Tensor:
 
 @operator(_like_first, gradients.scale_rows)
 def scale_rows(x: Tensor, factor: float) -> Tensor:
-    return decoder.scale_rows(x, factor)
+    return kernels_for(x).scale(x, factor)
 
 
 @operator(lambda x, weight, _, dtype: x.new_empty(x.shape[0], weight.shape[0], dtype=dtype), gradients.linear)
@@ -35,6 +34,17 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -
 def gated_linear(x: Tensor, weight: Tensor) -> Tensor:
     kernels = kernels_for(x)
     return kernels.gated_linear(x, kernels.pack(weight))
+
+
+@operator(lambda gate, x, *_: _like_first(x), gradients.activate)
+def activate(gate: Tensor, x: Tensor, kind: str, slope: float, limit: float) -> Tensor:
+    fields: tuple[Any, ...] = kind, slope, limit
+    return kernels_for(x).activate(gate, x, Activation(*fields))
+
+
+@operator(_like_first, gradients.softcap)
+def softcap(logits: Tensor, cap: float) -> Tensor:
+    return kernels_for(logits).softcap(logits.flatten(0, -2), cap).view(logits.shape)
 
 
 @operator(_like_first, gradients.norm)
@@ -51,8 +61,7 @@ def add_norm(
 
 @operator(_like_first, gradients.add_residual)
 def add_residual(x: Tensor, residual: Tensor, scale: float) -> Tensor:
-    """The sum of `add_norm`, for when the gain that follows is another module's."""
-    return residual + x if scale == 1 else x.float().mul_(scale).add_(residual).bfloat16()
+    return kernels_for(x).add(x, residual, scale)
 
 
 def _like_routes(logits: Tensor, bias: Tensor | None, top_k: int, *_: object) -> tuple[Tensor, Tensor]:
@@ -80,15 +89,15 @@ def route(
     return kernels_for(logits).route(logits, Routing(*fields), bias)
 
 
-def _like_expert_outputs(x: Tensor, weight: Tensor, expert_ids: Tensor, gated: bool) -> Tensor:
+def _like_expert_outputs(x: Tensor, weight: Tensor, _: object, expert_ids: Tensor, gated: bool) -> Tensor:
     return x.new_empty(*expert_ids.shape, weight.shape[1] // (2 if gated else 1))
 
 
-@operator(_like_expert_outputs, gradients.expert_linear_backward)
-def expert_linear(x: Tensor, weight: Tensor, expert_ids: Tensor, gated: bool) -> Tensor:
+@operator(_like_expert_outputs, gradients.expert_linear)
+def expert_linear(x: Tensor, weight: Tensor, bias: Tensor | None, expert_ids: Tensor, gated: bool) -> Tensor:
     kernels = kernels_for(x)
     multiply = kernels.expert_gated_linear if gated else kernels.expert_linear
-    return multiply(x, kernels.pack(weight), kernels.group(expert_ids, len(weight)))
+    return multiply(x, kernels.pack(weight, bias=bias), kernels.group(expert_ids, len(weight)))
 
 
 @operator(lambda outputs, *_: outputs.new_empty(outputs.shape[0], outputs.shape[2]), gradients.combine)
@@ -108,6 +117,18 @@ class TrainableKernels:
     def gated_linear(self, x: Tensor, weight: Matrix) -> Tensor:
         return gated_linear(x, weight.values)
 
+    def activate(self, gate: Tensor, x: Tensor, activation: Activation) -> Tensor:
+        return activate(gate, x, activation.kind, activation.slope, activation.limit)
+
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        return scale_rows(x, factor)
+
+    def add(self, x: Tensor, residual: Tensor, scale: float = 1.0) -> Tensor:
+        return add_residual(x, residual, scale)
+
+    def softcap(self, logits: Tensor, cap: float) -> Tensor:
+        return softcap(logits, cap)
+
     def norm(self, x: Tensor, gain: Tensor, epsilon: float) -> Tensor:
         return norm(x, gain, epsilon)
 
@@ -124,10 +145,10 @@ class TrainableKernels:
         return expert_ids  # an operator takes only tensors, so each sorts for itself
 
     def expert_gated_linear(self, x: Tensor, weight: Matrix, groups: Tensor) -> Tensor:
-        return expert_linear(x, weight.values, groups, True)
+        return expert_linear(x, weight.values, None, groups, True)
 
     def expert_linear(self, x: Tensor, weight: Matrix, groups: Tensor) -> Tensor:
-        return expert_linear(x, weight.values, groups, False)
+        return expert_linear(x, weight.values, weight.bias, groups, False)
 
     def combine(self, outputs: Tensor, weights: Tensor, shared: Tensor | None = None) -> Tensor:
         return combine(outputs, weights, shared)

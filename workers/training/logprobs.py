@@ -45,12 +45,12 @@ def _logit_gradients(logits: Tensor, targets: Tensor, grad: Tensor, grad_entropy
 
 
 def _logits(
-    hidden: Tensor, head: Tensor, temperatures: Tensor | None, scale: float
+    hidden: Tensor, head: Tensor, temperatures: Tensor | None, scale: float, cap: float
 ) -> Iterator[tuple[slice, Tensor]]:
     kernels = kernels_for(hidden)
     matrix = kernels.pack(head)
     for rows in _slices(len(hidden)):
-        logits = head_logits(kernels, hidden[rows], matrix, scale)
+        logits = head_logits(kernels, hidden[rows], matrix, scale, cap)
         logits = _tempered(logits, None if temperatures is None else temperatures[rows])
         yield rows, logits
 
@@ -64,6 +64,7 @@ def logprobs_backward(
     targets: Tensor,
     temperatures: Tensor | None,
     scale: float,
+    cap: float,
 ) -> tuple[Tensor, Tensor]:
     def through_scaling(x: Tensor) -> Tensor:
         return x * scale if temperatures is None else x * scale / temperatures
@@ -72,10 +73,14 @@ def logprobs_backward(
     bonus = through_scaling(grad_entropy) if grad_entropy is not None and grad_entropy.any() else None
     factors, weight = through_scaling(grad), operand(head)
     grad_hidden, grad_head = hidden.new_empty(hidden.shape), head.new_zeros(head.shape, dtype=torch.float32)
-    for rows, logits in _logits(hidden, head, temperatures, scale):
-        grad_logits = operand(
-            _logit_gradients(logits, targets[rows], factors[rows], None if bonus is None else bonus[rows])
+    for rows, logits in _logits(hidden, head, temperatures, scale, cap):
+        grad_logits = _logit_gradients(
+            logits, targets[rows], factors[rows], None if bonus is None else bonus[rows]
         )
+        if cap:
+            tanh = logits * (1 / cap if temperatures is None else temperatures[rows, None] / cap)
+            grad_logits *= 1 - tanh.square_()
+        grad_logits = operand(grad_logits)
         grad_hidden[rows] = grad_logits @ weight
         grad_head += grad_logits.T @ operand(hidden[rows])
     return grad_hidden, grad_head.to(head.dtype)
@@ -87,21 +92,21 @@ def _one_a_row(hidden: Tensor, *_: object) -> Tensor:
 
 @operator(_one_a_row, lambda grad, *arguments: logprobs_backward(grad, None, *arguments))
 def logprobs(
-    hidden: Tensor, head: Tensor, targets: Tensor, temperatures: Tensor | None, scale: float
+    hidden: Tensor, head: Tensor, targets: Tensor, temperatures: Tensor | None, scale: float, cap: float
 ) -> Tensor:
-    """fp32 [rows]. `scale` is the model's multiplier of its logits."""
-    kernels, chunks = kernels_for(hidden), _logits(hidden, head, temperatures, scale)
+    """fp32 [rows]. `scale` and `cap` are the model's own, for its logits."""
+    kernels, chunks = kernels_for(hidden), _logits(hidden, head, temperatures, scale, cap)
     return torch.cat([kernels.logprobs(logits, targets[rows], 0).chosen for rows, logits in chunks])
 
 
 @operator(lambda hidden, *_: (_one_a_row(hidden), _one_a_row(hidden)), logprobs_backward)
 def logprobs_and_entropy(
-    hidden: Tensor, head: Tensor, targets: Tensor, temperatures: Tensor | None, scale: float
+    hidden: Tensor, head: Tensor, targets: Tensor, temperatures: Tensor | None, scale: float, cap: float
 ) -> tuple[Tensor, Tensor]:
     """No server reports the entropy, so it comes from stock torch."""
     kernels, targets = kernels_for(hidden), _checked(targets, len(head))
     chosen, entropy = _one_a_row(hidden), _one_a_row(hidden)
-    for rows, logits in _logits(hidden, head, temperatures, scale):
+    for rows, logits in _logits(hidden, head, temperatures, scale, cap):
         chosen[rows] = kernels.logprobs(logits, targets[rows], 0).chosen
         entropy[rows] = torch.special.entr(logits.softmax(-1)).sum(-1)
     return chosen, entropy

@@ -12,19 +12,20 @@ from torch import Tensor, nn
 from samebits.errors import RequestError, SamebitsError, StartupError
 from samebits.kernels.backends.selector import select
 from samebits.workers.checkpoints.locate import locate
+from samebits.workers.models.caches import layer_kinds, rotary_tables
 from samebits.workers.models.load import attention_shape, build_decoder, open_checked
-from samebits.workers.models.rope import rotary_table
 from samebits.workers.models.spec_reader import read_spec
 from samebits.workers.models.weights import describe_weights
 from samebits.workers.parallel.shard import UNCUT
 from samebits.workers.training.attention import PackedAttention
-from samebits.workers.training.layers import TrainableKernels, scale_rows, take_rows
+from samebits.workers.training.layers import TrainableKernels, take_rows
 from samebits.workers.training.logprobs import logprobs
 from samebits.workers.training.packing import PackedBatch, TokenLists, pack
 from samebits.workers.training.parameters import ParameterReader, Recipe, read_tensors
 from samebits.workers.training.saving import CheckpointWriter
 
 _DTYPES = (torch.float32, torch.bfloat16)
+_BUFFERS = ("e_score_correction_bias", "layer_scalar")  # as in transformers
 
 
 class TrainableModel(nn.Module):
@@ -49,18 +50,23 @@ class TrainableModel(nn.Module):
             raise StartupError(f"dtype must be torch.float32 or torch.bfloat16, not {dtype!r}.")
         device = _usable_device(device)
         self.spec = spec = read_spec(locate(os.fspath(model), weights=False))
-        self._shape = attention_shape(spec)
-        select(self._shape, device.type, invariant=True, name=None, block_size=None)  # may refuse the shape
+        self._kinds = layer_kinds(spec)
+        select(
+            attention_shape(spec), device.type, invariant=True, name=None, block_size=None
+        )  # may refuse the shape
         folder = locate(os.fspath(model), weights=True)
         self._writer = CheckpointWriter(folder)
-        stored, weights = open_checked(spec, folder, UNCUT, torch.device("cpu")), describe_weights(spec)
+        stored = open_checked(spec, folder, UNCUT, torch.device("cpu"))
+        weights = describe_weights(replace(spec, uses_mxfp4=False))
         self._recipes = {name: Recipe.of(weight, stored.place) for name, weight in weights.items()}
         self._served_as = {name: recipe.dtype for recipe in self._recipes.values() for name in recipe.names}
         for name, tensor in read_tensors(weights, stored, dtype, device).items():
             self._register(name, tensor)
         # As integers, which `to(torch.bfloat16)` leaves alone.
-        table = rotary_table(spec, spec.max_positions).view(torch.int32)
-        self.register_buffer("rotary", table.to(device), persistent=False)
+        tables = rotary_tables(spec, spec.max_positions)
+        self._rotaries = ["rotary", *(f"rotary_{index}" for index in range(1, len(tables)))]
+        for name, table in zip(self._rotaries, tables, strict=True):
+            self.register_buffer(name, table.view(torch.int32).to(device), persistent=False)
 
     def _register(self, name: str, tensor: Tensor) -> None:
         *path, last = name.split(".")
@@ -69,7 +75,7 @@ class TrainableModel(nn.Module):
             if not hasattr(module, step):
                 module.add_module(step, nn.Module())
             module = getattr(module, step)
-        if last == "e_score_correction_bias":  # It only picks experts, so it has no gradient.
+        if last in _BUFFERS:
             module.register_buffer(last, tensor)
         else:
             module.register_parameter(last, nn.Parameter(tensor))
@@ -98,11 +104,15 @@ class TrainableModel(nn.Module):
         self._check(batch)
         spec = self.spec
         reader = ParameterReader(self._recipes, {name: self._tensor(name) for name in self._served_as})
-        decoder = replace(build_decoder(spec, reader, TrainableKernels()), scale_rows=scale_rows)
-        attention = PackedAttention(self._shape, self.rotary, batch.positions)
+        decoder = build_decoder(spec, reader, TrainableKernels())
+        attention = PackedAttention(
+            self._kinds, [self._tensor(name) for name in self._rotaries], batch.positions
+        )
         hidden = take_rows(decoder.forward(batch.token_ids, attention), batch.scored_rows)
         head = decoder.head.values
-        return logprobs(hidden, head, batch.targets, batch.temperatures, spec.multipliers.logits)
+        return logprobs(
+            hidden, head, batch.targets, batch.temperatures, spec.multipliers.logits, spec.logit_cap
+        )
 
     def _check(self, batch: PackedBatch) -> None:
         if not isinstance(batch, PackedBatch):

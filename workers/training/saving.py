@@ -21,6 +21,8 @@ from samebits.workers.checkpoints.files import (
     check_readable,
     read_json,
 )
+from samebits.workers.models.settings import Settings
+from samebits.workers.models.spec_reader import text_config
 
 SHARD_BYTES = 5 * 10**9  # the host holds one shard at a time
 
@@ -41,7 +43,7 @@ class CheckpointWriter:
     """Keeps a checkpoint's small files in memory, so that saving does not need their folder."""
 
     def __init__(self, source: Path) -> None:
-        self._config = read_json(source / CONFIG)
+        self._config = text_config(Settings(source / CONFIG, read_json(source / CONFIG))).values
         self._files: dict[Path, bytes] = {}
         for path in (path for pattern in _COPIED for path in source.glob(pattern)):
             check_readable(path)

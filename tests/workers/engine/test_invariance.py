@@ -12,10 +12,36 @@ import torch
 
 from samebits.kernels.attention.base import PagedAttention
 from samebits.workers.messages import Request, Sampling
+from samebits.workers.models.caches import cache_groups
+from samebits.workers.models.spec_reader import read_spec
+from samebits.workers.parallel.shard import UNCUT
 from tests.support.bits import assert_same_bits, same_bits
 from tests.support.checkpoints import read_tensors, tiny_checkpoint, write_tensors
-from tests.support.engine import DENSE, EXPERTS, FP8, LATENT, run, run_singly, tiny_engine, watch_logits
+from tests.support.engine import (
+    DENSE,
+    EXPERTS,
+    FP8,
+    LATENT,
+    RECURRENT,
+    WINDOWED,
+    run,
+    run_singly,
+    tiny_engine,
+    watch_logits,
+)
 from tests.support.random_requests import HIDDEN_ID, LENGTH, NGRAM, TOKENS, crowd, hidden_request
+
+OTHER_CACHES = [
+    pytest.param(name, marks=pytest.mark.slow)
+    for name in (
+        "mistral",
+        "smollm3",
+        "gemma4_text",
+        "gemma4_text_experts",
+        "qwen3_5_moe_text_fp8",
+        "qwen3_next",
+    )
+]
 
 
 class Watch:
@@ -56,6 +82,11 @@ class Watch:
         return torch.stack([self.rows[end] for end in sorted(self.rows)])
 
 
+def blocks_for(family, length, block_size):
+    groups = cache_groups(read_spec(tiny_checkpoint(family)), UNCUT, block_size)
+    return groups.most_blocks(length, length, block_size)
+
+
 def alone(family, request, **options):
     with closing(tiny_engine(family, max_model_len=LENGTH, **options)) as engine:
         watch = Watch(engine)
@@ -71,7 +102,9 @@ def hide(family, request, trial, seen, block_sizes=(1, 4, 16, 32), **options):
         "block_size": block_size,
         "max_model_len": LENGTH,
         "max_num_batched_tokens": rng.choice([7, 16, 33, 64]),
-        "num_gpu_blocks_override": rng.choice([LENGTH, LENGTH + 32, 4 * LENGTH]) // block_size,
+        "num_gpu_blocks_override": blocks_for(
+            family, rng.choice([LENGTH, LENGTH + 32, 4 * LENGTH]), block_size
+        ),
         "enable_prefix_caching": trial % 5 != 4,
         "speculative_config": NGRAM if trial % 4 in (1, 2) else None,
     }
@@ -104,13 +137,13 @@ def check_hidden(family, trials, **options):
     return seen
 
 
-@pytest.mark.parametrize("family", [DENSE, EXPERTS, LATENT, FP8])
+@pytest.mark.parametrize("family", [DENSE, EXPERTS, LATENT, FP8, WINDOWED, RECURRENT, *OTHER_CACHES])
 def test_a_hidden_request_gets_the_logits_that_it_gets_alone(family):
     check_hidden(family, trials=8)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("family", [DENSE, EXPERTS, LATENT])
+@pytest.mark.parametrize("family", [DENSE, EXPERTS, LATENT, WINDOWED, RECURRENT])
 def test_a_hidden_request_on_a_gpu_gets_the_logits_that_it_gets_alone_on_a_cpu(family):
     assert check_hidden(family, trials=8, device="cuda", block_sizes=(16, 32))["replays"]
 
@@ -123,7 +156,7 @@ def hide_in_a_group(family, request, trial, seen, block_sizes=(4, 16, 25, 32), *
         "block_size": block_size,
         "max_model_len": LENGTH,
         "max_num_batched_tokens": rng.choice([16, 33, 64]),
-        "num_gpu_blocks_override": -(-rng.choice([LENGTH, 4 * LENGTH]) // block_size),
+        "num_gpu_blocks_override": blocks_for(family, rng.choice([LENGTH, 4 * LENGTH]), block_size),
         "enable_prefix_caching": trial % 3 != 2,
     }
     request = replace(request, parent=0)
@@ -158,13 +191,13 @@ def check_in_a_group(family, **options):
     assert all(seen[event] for event in events), seen
 
 
-@pytest.mark.parametrize("family", [DENSE, LATENT])
+@pytest.mark.parametrize("family", [DENSE, LATENT, WINDOWED, RECURRENT])
 def test_a_sample_of_a_group_gets_the_logits_that_it_gets_alone(family):
     check_in_a_group(family)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("family", [DENSE, LATENT])
+@pytest.mark.parametrize("family", [DENSE, LATENT, WINDOWED, RECURRENT])
 def test_a_sample_of_a_group_on_a_gpu_gets_the_logits_that_it_gets_alone_on_a_cpu(family):
     check_in_a_group(family, device="cuda", block_sizes=(16, 32))
 
@@ -188,7 +221,7 @@ def test_sixteen_samples_compute_their_prompt_once():
     assert sum(rows) == 1024 + 15
 
 
-@pytest.mark.parametrize("family", [DENSE, EXPERTS, LATENT, FP8])
+@pytest.mark.parametrize("family", [DENSE, EXPERTS, LATENT, FP8, WINDOWED, RECURRENT])
 def test_control_without_invariance_the_logits_differ(family):
     request = hidden_request(1)
     _, logits = alone(family, request, invariant=False)
@@ -217,7 +250,7 @@ def test_tied_router_scores_and_idle_experts_change_nothing(tmp_path, monkeypatc
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("family", [DENSE, EXPERTS, LATENT])
+@pytest.mark.parametrize("family", [DENSE, EXPERTS, LATENT, WINDOWED, RECURRENT])
 def test_graphs_on_equals_graphs_off_equals_the_cpu(family):
     requests = crowd(random.Random(0), hidden_request(0), count=12)
     expected = run_singly(tiny_engine(family, max_model_len=LENGTH), requests)

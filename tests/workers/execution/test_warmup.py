@@ -18,7 +18,7 @@ from samebits.kernels.cuda.launch import HOPPER, Hardware, hardware
 from samebits.workers import startup
 from samebits.workers.execution import warmup
 from samebits.workers.execution.graphs import buckets
-from samebits.workers.models.decoder import Experts
+from samebits.workers.models.mlp_blocks import Experts
 from samebits.workers.parallel.ranks import Ranks
 from samebits.workers.parallel.tensor import ALONE
 from tests.support.checkpoints import FAMILIES

@@ -17,9 +17,12 @@ from tests.support.bits import assert_same_bits, same_bits
 from tests.support.checkpoints import (
     FAMILIES,
     GRANITE,
+    OLMO2,
     SMOLLM2,
+    SMOLLM3,
     dequantize,
     edit_config,
+    quick_or_slow,
     read_tensors,
     tiny_checkpoint,
     write_tensors,
@@ -60,12 +63,15 @@ def reference(family):
         return Reference(folder, TOKENS)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", quick_or_slow(FAMILIES))
 def test_tiny_checkpoint(family):
     assert reference(family).ratio(logits(load(tiny_checkpoint(family)), TOKENS)) <= LIMIT
 
 
-@pytest.mark.parametrize("family", ["llama", "deepseek_v3_fp8"])
+@pytest.mark.parametrize(
+    "family",
+    quick_or_slow(["llama", "deepseek_v3_fp8", "gpt_oss_mxfp4", "gemma4_text", "qwen3_5_text", "ministral3"]),
+)
 def test_the_same_definition_runs_on_the_stock_kernels(family):
     assert reference(family).ratio(logits(load(tiny_checkpoint(family), invariant=False), TOKENS)) <= LIMIT
 
@@ -76,6 +82,7 @@ def test_the_same_definition_runs_on_the_stock_kernels(family):
         ("deepseek_v2", {"topk_method": "greedy"}),
         ("deepseek_v3", {"rope_interleave": False}),
         ("qwen3_moe", {"norm_topk_prob": False}),
+        ("mixtral", {"sliding_window": 64}),
     ],
 )
 def test_variant(copy_of, family, changes):
@@ -83,7 +90,7 @@ def test_variant(copy_of, family, changes):
     assert Reference(folder, TOKENS).ratio(logits(load(folder), TOKENS)) <= LIMIT
 
 
-@pytest.mark.parametrize("name", [SMOLLM2, pytest.param(GRANITE, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", [SMOLLM2, *quick_or_slow([GRANITE, OLMO2, SMOLLM3])])
 def test_published_checkpoint(name):
     folder = locate(name, weights=True)
     tokens = transformers.AutoTokenizer.from_pretrained(folder).encode(TEXT)
@@ -129,6 +136,42 @@ def test_a_wrong_router_bias_fails_the_rule(copy_of):
     tensors["model.layers.1.mlp.gate.e_score_correction_bias"].zero_()
     write_tensors(folder, tensors)
     assert reference("deepseek_v3").ratio(logits(load(folder), TOKENS)) > LIMIT
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"])
+def test_a_state_stays_accurate_over_8000_tokens(family):
+    folder, tokens = tiny_checkpoint(family), random_tokens(8000)
+    assert Reference(folder, tokens).ratio(logits(load(folder), tokens)) <= LIMIT
+
+
+@pytest.mark.parametrize(
+    ("family", "suffix", "mistake"),
+    [
+        ("qwen3_5_text", "A_log", lambda x: x + 0.37),  # as with powers of 2 for those of e
+        ("qwen3_5_text", "conv1d.weight", lambda x: x.flip(-1)),
+        ("gpt_oss", "sinks", lambda x: x - 100),
+    ],
+    ids=["decay", "convolution", "sinks"],
+)
+def test_a_wrong_decay_convolution_or_sink_fails_the_rule(copy_of, family, suffix, mistake):
+    folder = copy_of(family)
+    write_tensors(
+        folder, {k: mistake(x) if k.endswith(suffix) else x for k, x in read_tensors(folder).items()}
+    )
+    assert reference(family).ratio(logits(load(folder), TOKENS)) > LIMIT
+
+
+def test_a_window_of_one_more_key_fails_the_rule(copy_of):
+    assert reference("mistral").ratio(logits(load(copy_of("mistral", sliding_window=25)), TOKENS)) > LIMIT
+
+
+def test_mxfp4_gives_the_bits_of_its_widened_weights_in_less_memory(copy_of):
+    dequantize(plain := copy_of("gpt_oss_mxfp4"))
+    packed, widened = load(tiny_checkpoint("gpt_oss_mxfp4")), load(plain)
+    assert_same_bits(logits(packed, TOKENS[:40]), logits(widened, TOKENS[:40]))
+    experts = [model.layers[0].mlp.experts.down.nbytes for model in (packed, widened)]
+    assert experts[0] < 0.3 * experts[1]
 
 
 @pytest.mark.parametrize("family", ["qwen3_fp8", "deepseek_v3_fp8"])

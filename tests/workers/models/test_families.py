@@ -15,4 +15,5 @@ def test_each_module_is_registered_under_its_own_name():
 
 def test_each_family_has_a_tiny_checkpoint():
     """The tests of accuracy, recordings, layouts and training run on those."""
-    assert FAMILIES.keys() <= set(checkpoints.FAMILIES)
+    # transformers cannot write kimi_k2, which test_spec.py shows to be deepseek_v3.
+    assert FAMILIES.keys() - {"kimi_k2"} <= set(checkpoints.FAMILIES)

@@ -161,13 +161,16 @@ def test_a_broken_config_is_refused(tmp_path, content, message):
         ("llama", {"rope_parameters": {"rope_type": "longrope"}}, "rope_parameters.rope_type"),
         ("llama", {"rope_scaling": {"factor": 2}}, "rope_scaling.factor"),
         ("qwen2", {"rope_scaling": YARN | {"mrope_section": [4, 4, 8]}}, "rope_scaling.mrope_section"),
-        (
-            "qwen2",
-            {"use_sliding_window": True, "sliding_window": 64, "max_window_layers": 1},
-            "sliding_window",
-        ),
-        ("qwen3", {"layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
-        ("mixtral", {"sliding_window": 64}, "sliding_window"),
+        ("llama", {"sliding_window": 64}, "sliding_window"),
+        ("llama", {"layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
+        ("qwen3", {"layer_types": ["full_attention", "linear_attention"]}, "layer_types"),
+        ("qwen3", {"final_logit_softcapping": 30}, "final_logit_softcapping"),
+        ("qwen3", {"quantization_config": {"quant_method": "mxfp4"}}, "quant_method"),
+        ("gemma3_text", {"attn_logit_softcapping": 50}, "attn_logit_softcapping"),
+        ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("gemma4_text", {"per_layer_config": {"1": {"skip": ["mlp"]}}}, "per_layer_config.1.skip"),
+        ("qwen3_5_text", {"layer_types": ["linear_attention"] * 3}, "layer_types"),
+        ("qwen3_5_text", {"linear_key_head_dim": 24}, "linear_key_head_dim"),
         ("qwen3", {"quantization_config": {"quant_method": "awq"}}, "quant_method"),
         ("qwen3", {"quantization_config": {"quant_method": "fp8"}}, "weight_block_size"),
         ("qwen3", {"quantization_config": FP8 | {"activation_scheme": "static"}}, "activation_scheme"),
@@ -207,6 +210,9 @@ def test_a_window_that_never_applies_is_accepted(copy_of, family, changes):
         ("llama", "rope_scaling", "yarn"),
         ("deepseek_v3", "num_experts_per_tok", 9),
         ("deepseek_v3", "n_group", 3),
+        ("gpt_oss", "layer_types", ["full_attention"]),
+        ("gemma4_text", "num_kv_shared_layers", 3),
+        ("qwen3_5_text", "linear_num_key_heads", 3),
         ("deepseek_v3", "topk_group", 5),
     ],
 )
@@ -214,3 +220,9 @@ def test_an_impossible_value_is_refused(copy_of, family, key, value):
     with pytest.raises(StartupError) as refusal:
         read_spec(copy_of(family, **{key: value}))
     assert f"sets {key} to {json.dumps(value)}. It must be" in str(refusal.value)
+
+
+def test_kimi_k2_is_deepseek_v3(copy_of):
+    assert read_spec(copy_of("deepseek_v3", model_type="kimi_k2")) == read_spec(
+        tiny_checkpoint("deepseek_v3")
+    )

@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 from samebits.workers.checkpoints.locate import locate
 from samebits.workers.training.model import TrainableModel
 from tests.support.bits import assert_same_bits, same_bits
-from tests.support.checkpoints import FAMILIES, SMOLLM2, tiny_checkpoint
+from tests.support.checkpoints import FAMILIES, SMOLLM2, quick_or_slow, tiny_checkpoint
 from tests.support.engine import DENSE, EXPERTS, LATENT
 from tests.support.rollouts import random_tokens, roll_out, serve, take_a_step, tiny_model
 
@@ -35,7 +35,7 @@ def train_beside_an_engine(source, scratch, device="cpu", **options):
     return after
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", quick_or_slow(FAMILIES))
 def test_no_gap_before_or_after_a_step(family, tmp_path):
     after = train_beside_an_engine(tiny_checkpoint(family), tmp_path)
     reloaded = TrainableModel(tmp_path / "trained", device="cpu", dtype=torch.bfloat16)

@@ -9,12 +9,11 @@ import transformers
 
 from samebits import RequestError, StartupError, make_exact, served_weights, token_logprobs
 from tests.support.bits import assert_same_bits, same_bits
-from tests.support.checkpoints import FAMILIES, tiny_checkpoint
+from tests.support.checkpoints import UNQUANTISED, quick_or_slow, tiny_checkpoint
 from tests.support.engine import DENSE, LATENT
 from tests.support.exact import answer_logprobs, exact_model, padded, stock_model, with_lora
 from tests.support.rollouts import TEMPERATURES, roll_out, serve, tiny_model
 
-UNQUANTISED = [family for family in FAMILIES if not family.endswith("fp8")]
 IDS = torch.tensor([[5, 6, 7, 8], [9, 10, 11, 12]])
 
 
@@ -38,7 +37,7 @@ def gradients(model, loss):
     return torch.cat([parameter.grad.flatten() for parameter in trained])
 
 
-@pytest.mark.parametrize("family", UNQUANTISED)
+@pytest.mark.parametrize("family", quick_or_slow(UNQUANTISED))
 def test_no_gap_before_a_step_or_after_it_from_the_saved_folder(family, tmp_path):
     model = stock_model(family)
     kind, parameters = type(model), list(model.parameters())

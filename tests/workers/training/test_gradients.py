@@ -14,9 +14,9 @@ import torch
 import transformers
 from torch.overrides import TorchFunctionMode
 
-from samebits.workers.training import attention_gradients, gradients, logprobs
+from samebits.workers.training import attention_gradients, delta_gradients, gradients, logprobs
 from samebits.workers.training.layers import TrainableKernels
-from tests.support.checkpoints import FAMILIES, read_tensors, tiny_checkpoint
+from tests.support.checkpoints import UNQUANTISED, quick_or_slow, read_tensors, tiny_checkpoint
 from tests.support.rollouts import random_tokens, tiny_model
 
 TOLERANCE = 0.1
@@ -28,6 +28,7 @@ ADVANTAGES = torch.linspace(-1, 2, 63)
 def small_slices(monkeypatch):
     """So that slices start within sequences and straddle them."""
     monkeypatch.setattr(attention_gradients, "QUERY_ROWS", 24)
+    monkeypatch.setattr(delta_gradients, "CHUNK", 24)
     monkeypatch.setattr(logprobs, "SCORED_ROWS", 24)
 
 
@@ -76,7 +77,9 @@ def their_gradients(family):
 
 def worst_error(family):
     theirs, (ours, _) = their_gradients(family), our_gradients(family)
-    assert ours.keys() == {name for name in theirs if not name.endswith("e_score_correction_bias")}
+    assert ours.keys() == {
+        name for name in theirs if not name.endswith(("e_score_correction_bias", "layer_scalar"))
+    }
     # An expert that no token chose has a gradient of zero in both.
     errors = {
         name: (ours[name] - theirs[name]).norm() / theirs[name].norm().clamp(min=1e-30) for name in ours
@@ -89,7 +92,7 @@ def worst_error(family):
     return errors[name]
 
 
-@pytest.mark.parametrize("family", [family for family in FAMILIES if not family.endswith("fp8")])
+@pytest.mark.parametrize("family", quick_or_slow(UNQUANTISED))
 def test_gradients_agree_with_transformers(family):
     assert worst_error(family) <= TOLERANCE
 

@@ -8,7 +8,7 @@ from samebits.workers.models.families.base import Family
 from samebits.workers.models.settings import Settings
 
 
-def _read_experts(config: Settings, layers: int) -> ExpertSpec:
+def read_experts(config: Settings, layers: int) -> ExpertSpec:
     config.choice("scoring_func", ["sigmoid"], "sigmoid")
     config.choice("topk_method", ["noaux_tc"], "noaux_tc")
     experts = replace(deepseek_v2.read_ungrouped_experts(config, layers), scoring="sigmoid", router_bias=True)
@@ -27,5 +27,5 @@ FAMILY = Family(
         "num_mtp_layers": 1,
     },
     read_latent=deepseek_v2.read_latent,
-    read_experts=_read_experts,
+    read_experts=read_experts,
 )

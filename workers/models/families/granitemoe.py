@@ -1,26 +1,14 @@
-"""Granite's mixture of experts: Mixtral's, with four constant multipliers."""
+"""Granite's mixture of experts: Mixtral's, with Granite's multipliers."""
 
 from samebits.workers.checkpoints.expert_names import ExpertNames
-from samebits.workers.models.families import mixtral
+from samebits.workers.models.families import granite, mixtral
 from samebits.workers.models.families.base import Family
-from samebits.workers.models.settings import Settings
-from samebits.workers.models.spec import Multipliers
-
-
-def _read_multipliers(config: Settings) -> Multipliers:
-    return Multipliers(
-        embedding=config.number("embedding_multiplier", 1),
-        attention=config.number("attention_multiplier", 1),
-        residual=config.number("residual_multiplier", 1),
-        logits=1 / config.number("logits_scaling", 1),
-    )
-
 
 FAMILY = Family(
     model_type="granitemoe",
     architecture="GraniteMoeForCausalLM",
     read_experts=mixtral.read_experts,
-    read_multipliers=_read_multipliers,
+    read_multipliers=granite.read_multipliers,
     published_experts=ExpertNames(
         router="block_sparse_moe.router.layer.weight",
         gate="block_sparse_moe.input_linear.weight",

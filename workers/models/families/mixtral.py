@@ -2,7 +2,7 @@
 
 from samebits.workers.checkpoints.expert_names import ExpertNames
 from samebits.workers.models.expert_spec import ExpertSpec
-from samebits.workers.models.families.base import Family
+from samebits.workers.models.families.base import FULL, SLIDING, Family, all_sliding
 from samebits.workers.models.settings import Settings
 
 
@@ -21,6 +21,8 @@ FAMILY = Family(
     architecture="MixtralForCausalLM",
     defaults={"rms_norm_eps": 1e-5},
     rope_theta=1e6,
+    layer_types=(FULL, SLIDING),
+    read_layer_types=all_sliding,
     read_experts=read_experts,
     published_experts=ExpertNames(
         router="block_sparse_moe.gate.weight",

@@ -1,6 +1,6 @@
 """Qwen2 and Qwen2.5: a bias on q, k and v."""
 
-from samebits.workers.models.families.base import Biases, Family
+from samebits.workers.models.families.base import FULL, SLIDING, Biases, Family
 from samebits.workers.models.settings import Settings
 
 
@@ -9,14 +9,19 @@ def _read_biases(config: Settings) -> Biases:
     return Biases(qkv=True, output=False)
 
 
-def read_first_window_layer(config: Settings) -> int:
-    return config.integer("max_window_layers", least=0)
+def read_layer_types(config: Settings, layers: int) -> list[str]:
+    first = config.integer("max_window_layers", least=0) if config.has("sliding_window") else layers
+    return [FULL if layer < first else SLIDING for layer in range(layers)]
+
+
+WINDOW_DEFAULTS = {"use_sliding_window": False, "sliding_window": 4096, "max_window_layers": 28}
 
 
 FAMILY = Family(
     model_type="qwen2",
     architecture="Qwen2ForCausalLM",
-    defaults={"use_sliding_window": False, "max_window_layers": 28},
+    defaults=WINDOW_DEFAULTS,
+    layer_types=(FULL, SLIDING),
     read_biases=_read_biases,
-    read_first_window_layer=read_first_window_layer,
+    read_layer_types=read_layer_types,
 )

@@ -1,12 +1,13 @@
 """Qwen3: a norm on each query and key head."""
 
 from samebits.workers.models.families import qwen2
-from samebits.workers.models.families.base import Family
+from samebits.workers.models.families.base import FULL, SLIDING, Family
 
 FAMILY = Family(
     model_type="qwen3",
     architecture="Qwen3ForCausalLM",
-    defaults={"use_sliding_window": False, "max_window_layers": 28, "head_dim": 128},
+    defaults=qwen2.WINDOW_DEFAULTS | {"head_dim": 128},
     head_norms=True,
-    read_first_window_layer=qwen2.read_first_window_layer,
+    layer_types=(FULL, SLIDING),
+    read_layer_types=qwen2.read_layer_types,
 )

@@ -1,11 +1,11 @@
 """Qwen3's mixture of experts, which may have dense layers among the others."""
 
 from samebits.workers.models.expert_spec import ExpertSpec
-from samebits.workers.models.families.base import Family
+from samebits.workers.models.families.base import FULL, SLIDING, Family, all_sliding
 from samebits.workers.models.settings import Settings
 
 
-def _read_experts(config: Settings, layers: int) -> ExpertSpec:
+def read_experts(config: Settings, layers: int) -> ExpertSpec:
     step, dense = config.integer("decoder_sparse_step", 1), config.indices("mlp_only_layers")
     return ExpertSpec(
         layers=tuple(layer for layer in range(step - 1, layers, step) if layer not in dense),
@@ -19,7 +19,9 @@ def _read_experts(config: Settings, layers: int) -> ExpertSpec:
 FAMILY = Family(
     model_type="qwen3_moe",
     architecture="Qwen3MoeForCausalLM",
-    defaults={"use_sliding_window": False},
+    defaults={"use_sliding_window": False, "sliding_window": 4096},
     head_norms=True,
-    read_experts=_read_experts,
+    layer_types=(FULL, SLIDING),
+    read_layer_types=all_sliding,
+    read_experts=read_experts,
 )
