@@ -23,8 +23,8 @@ class Sampling:
     choice: Annotated[int, Range(0)] = 0  # which of a prompt's `n` answers this is
     stop_token_ids: tuple[int, ...] = ()  # the model's end tokens included, unless they are to be ignored
     # How many best tokens to report beside each token's own logprob. None reports nothing.
-    logprobs: Annotated[int | None, Range(0, 20)] = None
-    prompt_logprobs: Annotated[int | None, Range(0, 20)] = None
+    logprobs: Annotated[int | None, Range(0)] = None
+    prompt_logprobs: Annotated[int | None, Range(0)] = None
     presence_penalty: Annotated[float, Range(-2, 2)] = 0.0
     frequency_penalty: Annotated[float, Range(-2, 2)] = 0.0
     repetition_penalty: Annotated[float, Range(0.001, 1000)] = 1.0
@@ -65,6 +65,7 @@ class TokenLogprobs:
     logprob: float
     top_ids: list[int]  # best first
     top_logprobs: list[float]
+    rank: int | None = None  # of a prompt's token, from 1
 
 
 @dataclass(slots=True)

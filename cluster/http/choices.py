@@ -64,7 +64,7 @@ class _SharedFields:
     def _tables(self, token_ids: Sequence[int], entries: Sequence[TokenLogprobs]) -> list[dict[int, Json]]:
         tables = []
         for own, entry in zip(token_ids, entries, strict=True):
-            ranked = [(None, (own, entry.logprob)), *enumerate(_top(entry), 1)]
+            ranked = [(entry.rank, (own, entry.logprob)), *enumerate(_top(entry), 1)]
             tables.append(
                 {
                     token_id: {

@@ -14,6 +14,7 @@ REQUEST = 32 * 2**10  # its connection, tasks and headers
 WRITING = 192 * 2**10  # a chunk of the response, and the connection's buffer
 _LISTED_INT = 48  # an object of its own, and its place in a list and in a copy of that
 _ANSWER = 4 * 2**10
+_RANK = 4
 _TEXT_PER_TOKEN = 8  # an answer with more is charged for the rest as it grows
 _SLICE = 2**16  # characters or bytes, of work that is cut up so that it takes little memory and time
 
@@ -97,7 +98,8 @@ class AnswersCost:
         if sampling.logprobs is not None:
             self._fixed += len(answers) * UNPACKED_LOGPROBS * _of_unpacked(sampling.logprobs)
         if (count := sampling.prompt_logprobs) is not None:  # a prompt's scores come in one message
-            self._fixed += sum(prompts) * packed_bytes(count) * 9 // 8 + max(prompts) * _of_unpacked(count)
+            packed = packed_bytes(count) + _RANK
+            self._fixed += sum(prompts) * packed * 9 // 8 + max(prompts) * _of_unpacked(count)
 
     def least(self) -> int:
         """If every answer is as short as it can be, and a stream is read at once."""

@@ -79,6 +79,12 @@ class FrontOptions:
     enable_auto_tool_choice: bool = option(
         False, "Accepted as in vLLM. It needs `--tool-call-parser`, which alone is enough.", kind=PLAIN_SWITCH
     )
+    max_logprobs: int = option(
+        20,
+        "The most top tokens that `logprobs` or `prompt_logprobs` may ask for. -1 allows the whole "
+        "vocabulary.",
+        kind=whole(least=-1),
+    )
     max_body_bytes: int = option(
         32 * 2**20, "A request with a larger body gets a 413.", kind=whole(most=math.inf), shown="32 MiB"
     )

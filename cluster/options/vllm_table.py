@@ -82,7 +82,7 @@ _IGNORED = {
     "The server has limits and routes of its own.": """
         anthropic-disabled-thinking-effort= cohere-format= cohere-is-reasoning-model disable-fastapi-docs
         enable-flash-late-interaction enable-offline-docs enable-scale-out h11-max-header-count=
-        h11-max-incomplete-event-size= max-logprobs= max-num-queued-reqs= max-num-queued-tokens=
+        h11-max-incomplete-event-size= max-num-queued-reqs= max-num-queued-tokens=
         max-tokenize-tokens= shutdown-timeout= sse-keep-alive-interval=""",
     "These matter only with `--enable-lora`.": """
         default-mm-loras= enable-lora-embedding-modules enable-mixed-moe-lora-format enable-moe-shared-loras

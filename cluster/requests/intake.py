@@ -129,6 +129,7 @@ class Intake:
                 grammars[key] = build_grammar(its_params.structured_outputs, prompt.turn, self.tokenizer)
             token_ids = prompt.token_ids
             samplings = resolve(its_params, len(token_ids), info, grammars[key], self._default_max_tokens)
+            self._check_logprobs(samplings[0])
             try:
                 check_request(token_ids, samplings[0], info)
             except RequestError as error:
@@ -140,6 +141,15 @@ class Intake:
             shared = info, int(priority), parent, PromptScores()
             opened.append([self._answer(prompt, its_params, each, *shared) for each in samplings])
         return opened
+
+    def _check_logprobs(self, sampling: Sampling) -> None:
+        most = self._front.max_logprobs
+        for name in ("logprobs", "prompt_logprobs"):
+            if 0 <= most < (count := getattr(sampling, name) or 0):
+                raise RequestError(
+                    f"{name} must be at most {most}, not {count}. Ask for fewer, or raise --max-logprobs.",
+                    name,
+                )
 
     def _answer(
         self,

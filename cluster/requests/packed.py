@@ -42,16 +42,17 @@ def packed_bytes(alternatives: int) -> int:
 class PackedLogprobs(Sequence[TokenLogprobs]):
     """Positions with equally many alternatives. A logprob is an fp32 value, so it keeps its bits."""
 
-    __slots__ = ("_alternatives", "_records")
+    __slots__ = ("_alternatives", "_ranks", "_records")
 
     def __init__(self, entries: Iterable[TokenLogprobs] = ()) -> None:
         self._alternatives = 0
         self._records = bytearray()
+        self._ranks = array("I")  # a prompt has them, and an answer has none
         self.extend(entries)
 
     @property
     def nbytes(self) -> int:
-        return len(self._records)
+        return len(self._records) + self._ranks.itemsize * len(self._ranks)
 
     def extend(self, entries: Iterable[TokenLogprobs]) -> None:
         for entry in entries:
@@ -60,6 +61,8 @@ class PackedLogprobs(Sequence[TokenLogprobs]):
             self._records += _record(self._alternatives).pack(
                 entry.logprob, *entry.top_ids, *entry.top_logprobs
             )
+            if entry.rank is not None:
+                self._ranks.append(entry.rank)
 
     def chosen(self) -> list[float]:
         """Each position's own logprob, without the cost of unpacking its alternatives."""
@@ -71,10 +74,12 @@ class PackedLogprobs(Sequence[TokenLogprobs]):
         rest = PackedLogprobs()
         rest._alternatives = self._alternatives
         rest._records = self._records[start * packed_bytes(self._alternatives) :]
+        rest._ranks = self._ranks[start:]
         return rest
 
     def truncate(self, length: int) -> None:
         del self._records[length * packed_bytes(self._alternatives) :]
+        del self._ranks[length:]
 
     def __len__(self) -> int:
         return len(self._records) // packed_bytes(self._alternatives)
@@ -98,4 +103,5 @@ class PackedLogprobs(Sequence[TokenLogprobs]):
     def _entry(self, position: int) -> TokenLogprobs:
         record, split = _record(self._alternatives), self._alternatives + 1
         values = list(record.unpack_from(self._records, position * record.size))
-        return TokenLogprobs(values[0], values[1:split], values[split:])
+        rank = self._ranks[position] if self._ranks else None
+        return TokenLogprobs(values[0], values[1:split], values[split:], rank)

@@ -12,7 +12,7 @@ from samebits.workers.messages import FinishReason, TokenLogprobs
 @dataclass(slots=True)
 class Logprob:
     logprob: float  # an fp32 value, held exactly
-    rank: int | None  # from 1; None for a token that is not among the best that were asked for
+    rank: int | None  # from 1; None for a drawn token that is not among the best that were asked for
     decoded_token: str | None
 
 
@@ -39,7 +39,7 @@ class Tables(Sequence[Any]):
             return None
         name = self._tokenizer.token_text if self._tokenizer else lambda _: None
         own = self._token_ids[position]
-        table = {own: Logprob(entry.logprob, None, name(own))}
+        table = {own: Logprob(entry.logprob, entry.rank, name(own))}
         for rank, (top_id, logprob) in enumerate(zip(entry.top_ids, entry.top_logprobs, strict=True), 1):
             table[top_id] = Logprob(logprob, rank, name(top_id))
         return table

@@ -23,7 +23,7 @@ from samebits.workers.scheduling.sampling_state import NO_LOGPROBS, SETTINGS
 
 SCORED_ROWS = 256  # how many rows of logits exist at once while prompts are scored
 
-_SCORE_NAMES = tuple(f"scored_{name}" for name in Logprobs._fields)
+_SCORE_NAMES = tuple(f"scored_{name}" for name in (*Logprobs._fields, "ranks"))
 
 
 class Draws:
@@ -104,7 +104,11 @@ class Scores:
         slices = zip(
             *(torch.split(inputs[name], SCORED_ROWS) for name in ("scored_rows", "targets")), strict=True
         )
-        parts = [kernels.logprobs(logits_at(rows), targets, max(self._counts)) for rows, targets in slices]
+
+        def score(logits: Tensor, targets: Tensor) -> tuple[Tensor, ...]:
+            return *kernels.logprobs(logits, targets, max(self._counts)), ranks(logits, targets)
+
+        parts = [score(logits_at(rows), targets) for rows, targets in slices]
         return dict(zip(_SCORE_NAMES, map(torch.cat, zip(*parts, strict=True)), strict=True))
 
     def read(self, outputs: Arrays) -> tuple[list[list[TokenLogprobs]], list[int]]:
@@ -112,9 +116,17 @@ class Scores:
         scores, faulty = [], []
         ends = accumulate(len(scoring.targets) for scoring in self._scoring)
         for scoring, count, end in zip(self._scoring, self._counts, ends, strict=True):
-            chosen, ids, top = (outputs[name][end - len(scoring.targets) : end] for name in _SCORE_NAMES)
-            columns = chosen.tolist(), ids[:, :count].tolist(), top[:, :count].tolist()
+            rows = slice(end - len(scoring.targets), end)
+            chosen, ids, top, rank = (outputs[name][rows] for name in _SCORE_NAMES)
+            columns = chosen.tolist(), ids[:, :count].tolist(), top[:, :count].tolist(), rank.tolist()
             scores.append(list(map(TokenLogprobs, *columns)))
             if np.isnan(chosen).any():
                 faulty.append(scoring.batch_index)
         return scores, faulty
+
+
+def ranks(logits: Tensor, tokens: Tensor) -> Tensor:
+    """Each token's place in its row's rank order, from 1. A count is exact, so any device gives the same."""
+    tokens = tokens.long()[:, None]
+    own, earlier = logits.gather(1, tokens), torch.arange(logits.shape[1], device=logits.device) < tokens
+    return torch.where(earlier, logits >= own, logits > own).sum(1, dtype=torch.int32) + 1
