@@ -3,17 +3,23 @@
 import asyncio
 import logging
 from collections.abc import Collection
-from typing import Protocol
+from typing import Literal, Protocol
 
 from samebits.cluster.routing.router import Router
+from samebits.workers.config import EngineConfig
 from samebits.workers.messages import Checkpoint, EngineInfo
 
 logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.005  # polling adds nothing to the path of a token
 
+PauseMode = Literal["wait", "abort", "keep"]
+
 
 class Fleet(Protocol):
+    @property
+    def config(self) -> EngineConfig: ...
+
     @property
     def updates(self) -> tuple[Checkpoint, ...]: ...
 
@@ -25,19 +31,21 @@ class Fleet(Protocol):
 
 
 class Control:
-    """Weights change only while no answer is begun and unfinished, so no answer has two versions."""
+    """Weights change only while no answer is begun and unfinished, but for those that a pause keeps."""
 
     def __init__(self, router: Router, fleet: Fleet) -> None:
         self.router = router
-        self._fleet = fleet
+        self.fleet = fleet
         self._one_update = asyncio.Lock()
 
-    async def pause(self, *, abort: bool) -> None:
+    async def pause(self, mode: PauseMode) -> None:
         """Returns when no replica has work, or when somebody has resumed."""
         router = self.router
         router.paused = True
-        if abort:
+        if mode == "abort":
             router.abort_begun()
+        elif mode == "keep":
+            router.keep_begun()
         while router.paused and not router.quiet:
             await asyncio.sleep(_POLL_SECONDS)
 
@@ -55,10 +63,10 @@ class Control:
     async def needed(self) -> tuple[Checkpoint, ...]:
         """What a restart would read, once the updates that were asked for are over."""
         async with self._one_update:
-            return self._fleet.updates
+            return self.fleet.updates
 
     def reset_prefix_cache(self) -> None:
-        self._fleet.reset_prefix_caches()
+        self.fleet.reset_prefix_caches()
         self.router.forget_prefixes()
 
     async def _update(self, checkpoint: Checkpoint, obsolete: Collection[Checkpoint]) -> str | None:
@@ -68,8 +76,7 @@ class Control:
             try:
                 while not router.quiet:
                     await asyncio.sleep(_POLL_SECONDS)
-                router.info = await self._fleet.update_weights(checkpoint, obsolete)
-                router.forget_prefixes()
+                router.weights_updated(await self.fleet.update_weights(checkpoint, obsolete))
             finally:
                 router.updating = False
                 router.dispatch()

@@ -72,6 +72,10 @@ class Supervisor:
         self._keepers = [asyncio.create_task(self._keep(number, dispatcher)) for number in self._groups]
 
     @property
+    def config(self) -> EngineConfig:
+        return self._context.config
+
+    @property
     def updates(self) -> tuple[Checkpoint, ...]:
         """What a restart would read."""
         return self._context.updates

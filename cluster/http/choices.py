@@ -53,6 +53,8 @@ class _SharedFields:
             fields["token_ids"] = piece.token_ids
             if piece.first:
                 fields["prompt_token_ids"] = answer.prompt.token_ids
+        if piece.finish_reason and answer.spans_an_update:
+            fields["weight_spans"] = [span._asdict() for span in answer.weight_spans]
         if answer.blank and piece.finish_reason:
             fields["receipt"] = answer.receipt()
         return fields

@@ -1,13 +1,13 @@
 """The routes of --enable-weight-updates."""
 
 from collections.abc import Callable, Coroutine
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, HTTPException, Request, Response
 from fastapi.routing import APIRoute
 from pydantic import BaseModel, ConfigDict
 
-from samebits.cluster.fleet.control import Control
+from samebits.cluster.fleet.control import Control, PauseMode
 from samebits.cluster.http.choices import Json
 from samebits.cluster.http.errors import ERROR_SCHEMA
 from samebits.cluster.http.metrics import Metrics
@@ -30,13 +30,12 @@ class _IfEnabled(APIRoute):
 
 routes = APIRouter(responses={"4XX": ERROR_SCHEMA, "5XX": ERROR_SCHEMA}, route_class=_IfEnabled)
 
-Mode = Literal["wait", "abort"]
-
 
 class PauseBody(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
-    mode: Mode = "wait"
+    mode: PauseMode = "wait"
+    clear_cache: bool = False
 
 
 class UpdateBody(BaseModel):
@@ -63,12 +62,24 @@ Measured = Annotated[Metrics, Depends(_metrics)]
 
 @routes.post("/pause")
 async def pause(
-    control: Controlled, metrics: Measured, mode: Mode | None = None, body: PauseBody | None = None
+    control: Controlled,
+    metrics: Measured,
+    mode: PauseMode | None = None,
+    clear_cache: bool | None = None,
+    body: PauseBody | None = None,
 ) -> Json:
-    """`mode` goes in the query, as in vLLM, or in the body."""
+    """`mode` and `clear_cache` go in the query, as in vLLM, or in the body."""
+    body = body or PauseBody()
     metrics.pauses.inc()
-    await control.pause(abort=(mode or (body or PauseBody()).mode) == "abort")
+    await control.pause(mode or body.mode)
+    if body.clear_cache if clear_cache is None else clear_cache:
+        control.reset_prefix_cache()
     return _state(control)
+
+
+@routes.get("/is_paused")
+async def is_paused(control: Controlled) -> Json:
+    return {"is_paused": control.router.paused}
 
 
 @routes.post("/resume")
@@ -90,7 +101,33 @@ async def update_weights(control: Controlled, metrics: Measured, body: UpdateBod
 @routes.post("/reset_prefix_cache")
 async def reset_prefix_cache(control: Controlled) -> Json:
     control.reset_prefix_cache()
-    return _state(control)
+    return _state(control) | {"success": True}
+
+
+@routes.get("/server_info")
+async def server_info(control: Controlled, request: Request) -> Json:
+    """The parts of vLLM's configuration that trainers read. It is JSON whatever `config_format` says."""
+    frontend, info, config = request.app.state.frontend, control.router.info, control.fleet.config
+    return _state(control) | {
+        "vllm_config": {
+            "model_config": {
+                "model": frontend.model,
+                "served_model_name": frontend.served_name,
+                "dtype": "torch.bfloat16",
+                "max_model_len": info.max_model_len,
+                "max_logprobs": frontend.front.max_logprobs,
+                "logprobs_mode": info.logprobs_mode,
+                "return_sampling_mask": False,
+            },
+            "parallel_config": {
+                "tensor_parallel_size": config.tensor_parallel_size,
+                "data_parallel_size": config.data_parallel_size,
+                "enable_expert_parallel": config.enable_expert_parallel,
+            },
+            "lora_config": None,
+            "weight_transfer_config": {"backend": "nccl"} if info.device == "cuda" else None,
+        }
+    }
 
 
 def _state(control: Control) -> Json:

@@ -116,7 +116,7 @@ class FrontOptions:
     )
     disable_log_stats: bool = option(False, "Do not log throughput every 10 seconds.", kind=PLAIN_SWITCH)
     enable_weight_updates: bool = option(
-        False, "Serve `/pause`, `/update_weights`, `/resume` and `/reset_prefix_cache`.", kind=PLAIN_SWITCH
+        False, "Serve the routes for trainers, such as `/pause` and `/update_weights`.", kind=PLAIN_SWITCH
     )
 
     def __post_init__(self) -> None:

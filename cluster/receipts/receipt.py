@@ -12,8 +12,18 @@ from samebits.workers.messages import EngineInfo, LogprobsMode, Sampling, TokenL
 
 
 @dataclass(frozen=True, kw_only=True)
+class Span:
+    """The tokens of an answer that one version of the weights gave. The first span also scored the prompt."""
+
+    start: int
+    end: int
+    fingerprint: str
+    logprobs_sha256: str
+
+
+@dataclass(frozen=True, kw_only=True)
 class Receipt:
-    """The last four fields are filled in when the answer is whole."""
+    """The last three fields are filled in when the answer is whole."""
 
     arithmetic: int
     logprobs_mode: LogprobsMode
@@ -21,10 +31,9 @@ class Receipt:
     prompt_token_ids: list[int]
     sampling: Sampling  # as it was asked for
     stop_strings: tuple[str, ...]
-    fingerprint: str = ""
     token_ids: tuple[int, ...] = ()
     silent_token_ids: tuple[int, ...] = ()  # those of the answer that gave no text for stop strings to match
-    logprobs_sha256: str = ""
+    weight_spans: tuple[Span, ...] = ()
 
 
 def blank_receipt(

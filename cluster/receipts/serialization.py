@@ -2,14 +2,17 @@
 
 import re
 from collections.abc import Callable, Mapping
+from dataclasses import asdict
+from functools import partial
+from itertools import pairwise
 from typing import Any
 
-from samebits.cluster.receipts.receipt import Receipt
+from samebits.cluster.receipts.receipt import Receipt, Span
 from samebits.errors import SamebitsError
 from samebits.workers.messages import Sampling
 
 FORMAT_KEY = "samebits_receipt"
-FORMAT = 1
+LATEST_FORMAT = 2
 _LARGEST_EXACT = 2**53 - 1  # in the JSON tools that hold numbers as doubles
 
 Json = dict[str, Any]
@@ -25,18 +28,36 @@ class UnknownVersionError(SamebitsError):
 
 
 def write(receipt: Receipt) -> Json:
-    def plain(source: object, names: Mapping[str, _Reader]) -> Json:
-        return {name: _plain(getattr(source, name)) for name in names}
-
-    written = {FORMAT_KEY: FORMAT} | plain(receipt, _FIELDS)
-    return written | {"sampling": plain(receipt.sampling, SAMPLING_FIELDS)}
+    """In the earliest format that can hold it, which the most releases read."""
+    sampling, spans = receipt.sampling, list(map(asdict, receipt.weight_spans))
+    later = SAMPLING_FIELDS[2].keys() - SAMPLING_FIELDS[1]
+    version = 2 if len(spans) > 1 or any(getattr(sampling, name) for name in later) else 1
+    values = vars(receipt) | (spans[0] if version == 1 else {"weight_spans": spans})
+    values["sampling"] = {name: _plain(getattr(sampling, name)) for name in SAMPLING_FIELDS[version]}
+    return {FORMAT_KEY: version} | {name: _plain(values[name]) for name in _FIELDS[version]}
 
 
 def read(given: Json) -> Receipt:
     """Checks types, and leaves ranges to the model. Users may add fields at the top."""
-    if (version := _fields(given, {FORMAT_KEY: _whole})[FORMAT_KEY]) != FORMAT:
-        raise UnknownVersionError(f"it is in format {version}, and this release reads format {FORMAT}")
-    return Receipt(**_fields(given, _FIELDS))
+    if (version := _fields(given, {FORMAT_KEY: _whole})[FORMAT_KEY]) not in _FIELDS:
+        raise UnknownVersionError(
+            f"it is in format {version}, and this release reads formats 1 to {LATEST_FORMAT}"
+        )
+    fields = _fields(given, _FIELDS[version])
+    if version == 1:
+        of_span = {name: fields.pop(name) for name in ("fingerprint", "logprobs_sha256")}
+        fields["weight_spans"] = (Span(start=0, end=len(fields["token_ids"]), **of_span),)
+    receipt = Receipt(**fields)
+    _check_spans(receipt)
+    return receipt
+
+
+def _check_spans(receipt: Receipt) -> None:
+    """A token outside every span would pass for checked."""
+    spans = receipt.weight_spans
+    joined = all(before.start <= before.end == span.start < span.end for before, span in pairwise(spans))
+    if not (spans and joined and (spans[0].start, spans[-1].end) == (0, len(receipt.token_ids))):
+        raise DamagedReceiptError("`weight_spans` must cover `token_ids` in order, each token once")
 
 
 def _plain(value: Any) -> Any:
@@ -105,16 +126,22 @@ def _bias(value: Any) -> tuple[int, float]:
     return _whole(value[0]), _number(value[1])
 
 
-def _sampling(value: Any) -> Sampling:
+def _span(value: Any) -> Span:
     if not isinstance(value, dict):
         raise TypeError("an object")
-    for unknown in sorted(value.keys() - SAMPLING_FIELDS):  # it would pass for checked
-        raise DamagedReceiptError(f"format {FORMAT} has no {unknown!r} in `sampling`")
-    return Sampling(**_fields(value, SAMPLING_FIELDS, "sampling."))
+    return Span(**_fields(value, _SPAN_FIELDS, "weight_spans."))
+
+
+def _sampling(version: int, value: Any) -> Sampling:
+    if not isinstance(value, dict):
+        raise TypeError("an object")
+    for unknown in sorted(value.keys() - SAMPLING_FIELDS[version]):  # it would pass for checked
+        raise DamagedReceiptError(f"format {version} has no {unknown!r} in `sampling`")
+    return Sampling(**_fields(value, SAMPLING_FIELDS[version], "sampling."))
 
 
 # Spelled out, so that a new field of `Sampling` cannot slip into an old format.
-SAMPLING_FIELDS: dict[str, _Reader] = {
+_SAMPLING_1: dict[str, _Reader] = {
     "seed": _seed,
     "choice": _whole,
     "max_tokens": _whole,
@@ -132,11 +159,12 @@ SAMPLING_FIELDS: dict[str, _Reader] = {
     "logprobs": _or_null(_whole),
     "prompt_logprobs": _or_null(_whole),
 }
-_FIELDS: dict[str, _Reader] = {
+SAMPLING_FIELDS = {1: _SAMPLING_1, 2: _SAMPLING_1}
+_FIELDS_1: dict[str, _Reader] = {
     "arithmetic": _whole,
     "fingerprint": _text("fp_[0-9a-f]{32}", "fp_ and 32 hex digits"),
     "prompt_token_ids": _list_of(_whole, list),
-    "sampling": _sampling,
+    "sampling": partial(_sampling, 1),
     "logprobs_mode": _text("(raw|processed)_logprobs", "raw_logprobs or processed_logprobs"),
     "llguidance": _or_null(_text(r"[\w.+!-]{1,64}", "a version")),
     "stop_strings": _list_of(_text()),
@@ -144,3 +172,11 @@ _FIELDS: dict[str, _Reader] = {
     "token_ids": _list_of(_whole),
     "logprobs_sha256": _text("[0-9a-f]{64}", "64 hex digits"),
 }
+_SPAN_FIELDS: dict[str, _Reader] = {"start": _whole, "end": _whole} | {
+    name: _FIELDS_1[name] for name in ("fingerprint", "logprobs_sha256")
+}
+_FIELDS_2 = {name: reader for name, reader in _FIELDS_1.items() if name not in _SPAN_FIELDS} | {
+    "sampling": partial(_sampling, 2),
+    "weight_spans": _list_of(_span),
+}
+_FIELDS = {1: _FIELDS_1, 2: _FIELDS_2}

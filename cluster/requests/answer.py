@@ -5,9 +5,11 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from itertools import islice
+from typing import NamedTuple
 
 from samebits.cluster.receipts import serialization
-from samebits.cluster.receipts.receipt import Receipt, logprobs_sha256
+from samebits.cluster.receipts.receipt import Receipt, Span, logprobs_sha256
 from samebits.cluster.requests.packed import PackedLogprobs, TokenIds
 from samebits.cluster.requests.params import SamplingParams, stop_strings
 from samebits.cluster.text.detokenizer import Detokenizer
@@ -39,6 +41,15 @@ class PromptScores:
     """The logprobs of a prompt from its second token on. Its choices hold them once between them."""
 
     entries: PackedLogprobs | None = None
+    fingerprint: str | None = None  # of the weights that gave them
+
+
+class WeightSpan(NamedTuple):
+    """The tokens of an answer that one version of the weights gave."""
+
+    start: int
+    end: int
+    system_fingerprint: str | None
 
 
 class Answer:
@@ -57,6 +68,7 @@ class Answer:
         self.prompt = prompt
         self.blank = blank  # its receipt before there are tokens, if one was asked for
         self.fingerprint: str | None = None  # set by whoever hands it to a replica
+        self._earlier_spans: tuple[WeightSpan, ...] = ()  # some may be empty
         self.shows_logprobs = params.logprobs is not None
         self.token_ids = TokenIds()
         self.scores = scores or PromptScores()
@@ -95,11 +107,35 @@ class Answer:
         return self.scores.entries or ()
 
     @property
+    def weight_spans(self) -> list[WeightSpan]:
+        """Only the first can be empty: if there is no token, or if other weights scored the prompt."""
+        spans: list[WeightSpan] = []
+        for span in (*self._earlier_spans, self._open_span()):
+            if spans and span.system_fingerprint and span.system_fingerprint == spans[-1].system_fingerprint:
+                spans[-1] = spans[-1]._replace(end=span.end)
+            elif span.start < span.end:
+                spans.append(span)
+        if (scorer := self.scores.fingerprint) and not (spans and spans[0].system_fingerprint == scorer):
+            spans.insert(0, WeightSpan(0, 0, scorer))
+        return spans or [self._open_span()]
+
+    @property
+    def spans_an_update(self) -> bool:
+        """Whether any of it may come from other weights than those that its request began with."""
+        return bool(self._earlier_spans) or self.scores.fingerprint not in (None, self.fingerprint)
+
+    @property
     def held_bytes(self) -> int:
         """All that grows with the answer's length."""
         offsets = len(self._detokenizer.offsets) if self._detokenizer else 0
         held = 4 * (len(self.token_ids) + offsets) + sum(map(sys.getsizeof, self._text_parts))
         return held + (self._packed.nbytes if self._packed is not None else 0) + self._lent_bytes
+
+    def go_on_with(self, fingerprint: str | None) -> None:
+        """The weights were updated while it was kept. Without fingerprints, every update counts."""
+        if fingerprint is None or fingerprint != self.fingerprint:
+            self._earlier_spans += (self._open_span(),)
+            self.fingerprint = fingerprint
 
     def absorb(self, update: Update) -> bool:
         """Returns whether it is finished. A stop string ends it before the replica knows: abort it there."""
@@ -112,6 +148,7 @@ class Answer:
                 self._pack()
         if update.prompt_logprobs is not None and self.scores.entries is None:
             self.scores.entries = PackedLogprobs(update.prompt_logprobs)
+            self.scores.fingerprint = self.fingerprint
         if update.cached_tokens:
             self.cached_tokens = update.cached_tokens
         if self._detokenizer is not None and (stop := self._write(self._detokenizer, update.finish_reason)):
@@ -156,16 +193,24 @@ class Answer:
         """None unless one was asked for, and the answer is whole."""
         if self.blank is None or self.finish_reason not in ("stop", "length"):
             return None
-        assert self.fingerprint is not None, "an answer was not told whose it is"
+        spans: list[Span] = []
+        for start, end, fingerprint in self.weight_spans:
+            assert fingerprint is not None, "an answer was not told whose it is"
+            own = islice(self.logprobs.since(start), end - start)
+            digest = logprobs_sha256(() if spans else self.prompt_logprobs, own)
+            spans.append(Span(start=start, end=end, fingerprint=fingerprint, logprobs_sha256=digest))
         skipped = self._detokenizer.skipped if self._detokenizer and self._stops else frozenset()
         whole = replace(
             self.blank,
-            fingerprint=self.fingerprint,
             token_ids=tuple(self.token_ids),
             silent_token_ids=tuple(sorted(skipped & set(self.token_ids))),
-            logprobs_sha256=logprobs_sha256(self.prompt_logprobs, self.logprobs),
+            weight_spans=tuple(spans),
         )
         return serialization.write(whole)
+
+    def _open_span(self) -> WeightSpan:
+        start = self._earlier_spans[-1].end if self._earlier_spans else 0
+        return WeightSpan(start, len(self.token_ids), self.fingerprint)
 
     def _pack(self) -> PackedLogprobs:
         if self._packed is None:

@@ -1,9 +1,11 @@
 """Which replica gets a request, and where it goes on when that one is lost."""
 
 import asyncio
+import itertools
 import logging
 import time
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from samebits.cluster.options.fleet import FleetOptions
@@ -35,6 +37,8 @@ class Router:
         self._options = options
         self._affinity = Affinity(info.block_size) if caching and len(replicas) > 1 else None
         self._closing = False
+        self._keeping = False  # the begun handles are held back too, until neither of those two holds
+        self._spare_ids = itertools.count(-1, -1)
         self._unreleased: set[RequestHandle] = set()
         # In order, each with its deadline.
         self._waiting: dict[RequestHandle, asyncio.TimerHandle | None] = {}
@@ -100,8 +104,30 @@ class Router:
 
     @property
     def quiet(self) -> bool:
-        """Whether no answer is begun and unfinished. One that waits for a failover counts."""
-        return not any(each.load for each in self._replicas) and not any(t.begun for t in self._waiting)
+        """Whether no answer is begun and unfinished, unless it is kept. One in a failover counts."""
+        failing_over = not self._keeping and any(handle.begun for handle in self._waiting)
+        return not failing_over and not any(each.load for each in self._replicas)
+
+    def keep_begun(self) -> None:
+        """During a pause. They leave their replicas, and later go on as they would after a failover."""
+        self._keeping, self._isolated = True, None
+        running = [handle for replica in self._replicas for handle in replica.handles]
+        for handle in running:
+            self._replicas[handle.holder].abort(handle)
+            for _, answer in handle.unfinished():
+                # Updates under the old id may still be on their way, and must not be taken for later tokens.
+                answer.request = replace(answer.request, id=next(self._spare_ids))
+        kept = [handle for handle in running if not handle.over]
+        self._waiting = dict.fromkeys(kept) | self._waiting
+        for handle in kept:
+            self._set_deadline(handle)
+
+    def weights_updated(self, info: EngineInfo) -> None:
+        self.info = info
+        self.forget_prefixes()
+        for handle in self._waiting:
+            for _, answer in handle.unfinished() if handle.begun else ():
+                answer.go_on_with(info.fingerprint)
 
     def abort_begun(self) -> None:
         """Their answers end with the tokens that they have."""
@@ -141,9 +167,11 @@ class Router:
 
     def dispatch(self) -> None:
         """Sends on the waiting handles, in order, while there is a replica for the first."""
+        holding = self.paused or self.updating
+        self._keeping &= holding
         while self._waiting and (ready := self._ready()) and not self._isolating():
             handle = next(iter(self._waiting))
-            if (self.paused or self.updating) and not handle.begun:
+            if holding and (self._keeping or not handle.begun):
                 return
             replica = self._choose(ready, handle)
             if handle.suspect:

@@ -128,6 +128,15 @@ def _add_replay_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help=_MODEL_HELP)
     add("receipts", type=Path, metavar="RECEIPTS", help="one receipt, response or batch answer a line")
+    add(
+        "--weights",
+        type=Path,
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="FOLDER",
+        help="further versions of the model's weights, for answers that were given after an update",
+    )
     add_flags(parser, EngineConfig)
     add_flag(parser, OPTIONS["skip_tokenizer_init"])
     add_flags(parser, FleetOptions)
@@ -158,7 +167,7 @@ def _run_batch(args: argparse.Namespace) -> int:
 def _replay(args: argparse.Namespace) -> int:
     from samebits.deploy.replay.command import replay
 
-    return replay(from_flags(args), args.receipts)
+    return replay(from_flags(args), args.receipts, args.weights)
 
 
 def _smoke(args: argparse.Namespace) -> int:

@@ -1,5 +1,6 @@
 """What replay can find out about a receipt."""
 
+from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
 
@@ -21,3 +22,8 @@ def unchecked(reason: str) -> Verdict:
 
 def damaged(cause: str) -> Verdict:
     return unchecked(f"The receipt is damaged: {cause}")
+
+
+def worst(verdicts: Iterable[Verdict]) -> Verdict:
+    """The first mismatch, or else the first that could not be checked."""
+    return min(verdicts, key=lambda verdict: ("mismatch", "cannot check", "match").index(verdict.kind))

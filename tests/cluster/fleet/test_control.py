@@ -14,8 +14,8 @@ from samebits.cluster.requests.handle import UnavailableError
 from samebits.cluster.requests.intake import Intake
 from samebits.cluster.routing import wire
 from samebits.errors import RequestError
-from samebits.workers.messages import Checkpoint
-from samebits.workers.orders import CommitWeights
+from samebits.workers.messages import Checkpoint, Update
+from samebits.workers.orders import Abort, CommitWeights
 from tests.support.recording_cluster import Cluster, in_a_loop
 
 NEW = Checkpoint("/new")
@@ -40,7 +40,7 @@ async def still_pending(task):
 async def test_a_pause_lets_open_requests_finish_and_keeps_new_ones_beyond_any_deadline():
     cluster = Controlled(1, replica_wait=0)
     first = cluster.submit()
-    pause = asyncio.create_task(cluster.control.pause(abort=False))
+    pause = asyncio.create_task(cluster.control.pause("wait"))
     assert await still_pending(pause)
     second = cluster.submit()
     cluster.step(first, last=True)
@@ -76,7 +76,7 @@ async def test_an_update_goes_on_without_its_caller_and_leaves_a_pause_in_force(
     update = asyncio.create_task(cluster.control.update_weights(NEW))
     assert await still_pending(update)
     update.cancel()
-    await cluster.control.pause(abort=True)
+    await cluster.control.pause("abort")
     second, cluster.updates = cluster.submit(), ()
     await cluster.control.needed()
     assert (cluster.router.info.fingerprint, first.over, second.begun) == ("new", True, False)
@@ -87,7 +87,7 @@ async def test_an_abort_keeps_the_tokens_so_far_also_during_a_failover():
     cluster = Controlled(1)
     cluster.step(handle := cluster.submit(choices=2), token=7)
     cluster.crash(0)
-    await cluster.control.pause(abort=True)
+    await cluster.control.pause("abort")
     await handle.finished()
     assert [(each.token_ids, each.finish_reason) for each in handle.answers] == [
         ([7], "abort"),
@@ -98,9 +98,73 @@ async def test_an_abort_keeps_the_tokens_so_far_also_during_a_failover():
 
 
 @in_a_loop
+async def test_a_kept_answer_goes_on_first_and_takes_no_token_that_crossed_the_pause():
+    cluster = Controlled(1)
+    cluster.step(first := cluster.submit(), token=7)
+    old_id = first.answers[0].request.id
+    await cluster.control.pause("keep")
+    assert (cluster.orders[0][-1], cluster.replicas[0].load) == ([Abort(old_id)], 0)
+    second = cluster.submit()
+    cluster.control.resume()
+    assert cluster.replicas[0].handles == [first, second]
+    assert cluster.orders[0][-2][0].request.answered == (7,)
+    cluster.replicas[0].absorb(wire.Step(0, [Update(old_id, [8])], None))
+    cluster.step(first, token=9, last=True)
+    assert (first.answers[0].token_ids, first.answers[0].spans_an_update) == ([7, 9], False)
+
+
+@in_a_loop
+async def test_answers_are_kept_over_an_update_also_during_a_failover_or_an_early_resume():
+    cluster = Controlled(1)
+    cluster.step(handle := cluster.submit(choices=3))
+    cluster.step(handle, index=1, last=True)
+    cluster.crash(0)
+    await cluster.control.pause("keep")
+    cluster.start(0)
+    cluster.router.updating = True
+    cluster.control.resume()
+    assert await cluster.control.update_weights(NEW) == "new"
+    for index in (0, 2):
+        cluster.step(handle, index=index, last=True)
+    assert [(each.spans_an_update, each.weight_spans) for each in handle.answers] == [
+        (True, [(0, 1, "old"), (1, 2, "new")]),
+        (False, [(0, 1, "old")]),
+        (True, [(0, 1, "new")]),
+    ]
+
+
+@in_a_loop
+async def test_after_a_resume_an_update_waits_for_the_answers_that_were_kept():
+    cluster = Controlled(1)
+    cluster.step(handle := cluster.submit())
+    await cluster.control.pause("keep")
+    cluster.crash(0)
+    cluster.control.resume()
+    update = asyncio.create_task(cluster.control.update_weights(NEW))
+    assert await still_pending(update)
+    cluster.start(0)
+    cluster.step(handle, last=True)
+    await update
+    assert handle.answers[0].weight_spans == [(0, 2, "old")]
+
+
+@in_a_loop
+async def test_a_kept_answer_can_be_aborted_or_left():
+    cluster = Controlled(1)
+    cluster.step(aborted := cluster.submit(), token=7)
+    left = cluster.submit()
+    await cluster.control.pause("keep")
+    cluster.router.release(left)
+    await cluster.control.pause("abort")
+    cluster.control.resume()
+    assert (aborted.answers[0].token_ids, aborted.answers[0].finish_reason) == ([7], "abort")
+    assert cluster.replicas[0].load == 0
+
+
+@in_a_loop
 async def test_a_shutdown_ends_a_pause():
     cluster = Controlled(1, drain_timeout=0)
-    await cluster.control.pause(abort=False)
+    await cluster.control.pause("wait")
     handle = cluster.submit()
     await cluster.router.drain()
     assert handle.begun

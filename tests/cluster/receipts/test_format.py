@@ -8,9 +8,10 @@ from dataclasses import MISSING, fields, replace
 import pytest
 
 from samebits.cluster.receipts import serialization
-from samebits.cluster.receipts.receipt import Receipt, logprobs_sha256
+from samebits.cluster.receipts.receipt import Receipt, Span, logprobs_sha256
 from samebits.workers.messages import Sampling, TokenLogprobs
 from tests.support.receipt_files import replay, with_sampling
+from tests.support.server import REPOSITORY
 
 SAMPLING = Sampling(
     max_tokens=9,
@@ -30,9 +31,9 @@ SAMPLING = Sampling(
     min_tokens=1,
     grammar='start: "é"\n',
 )
+SPAN = Span(start=0, end=2, fingerprint="fp_" + "0" * 32, logprobs_sha256="f" * 64)
 RECEIPT = Receipt(
     arithmetic=1,
-    fingerprint="fp_" + "0" * 32,
     prompt_token_ids=[1, 6],
     sampling=SAMPLING,
     logprobs_mode="processed_logprobs",
@@ -40,19 +41,37 @@ RECEIPT = Receipt(
     stop_strings=("\n", "é"),
     silent_token_ids=(1,),
     token_ids=(1, 3),
-    logprobs_sha256="f" * 64,
+    weight_spans=(SPAN,),
 )
 WRITTEN = serialization.write(RECEIPT)
+KEPT = replace(
+    RECEIPT, weight_spans=(replace(SPAN, end=1), replace(SPAN, start=1, fingerprint="fp_" + "1" * 32))
+)
+LATEST = serialization.write(KEPT)
 NO_MODEL = "/no/such/model"  # what is wrong with a file is found before the model is looked for
 
 
 def test_a_receipt_holds_every_field_of_sampling():
     """If this fails, add the field in a new format. Format 1 must read on, as if it were at its default."""
-    assert WRITTEN["sampling"].keys() == {field.name for field in fields(Sampling)}
-    assert WRITTEN.keys() == {serialization.FORMAT_KEY, *(field.name for field in fields(Receipt))}
+    assert LATEST["sampling"].keys() == {field.name for field in fields(Sampling)}
+    assert LATEST.keys() == {serialization.FORMAT_KEY, *(field.name for field in fields(Receipt))}
     for field in fields(Sampling):
-        assert field.default is MISSING or getattr(SAMPLING, field.name) != field.default
+        assert field.default is MISSING or getattr(KEPT.sampling, field.name) != field.default
+    assert serialization.read(json.loads(json.dumps(LATEST))) == KEPT
     assert serialization.read(json.loads(json.dumps(WRITTEN))) == RECEIPT
+    assert (WRITTEN["samebits_receipt"], LATEST["samebits_receipt"]) == (1, 2)
+
+
+def test_a_released_receipt_is_written_again_byte_for_byte():
+    lines = (REPOSITORY / "tests/e2e/released/data/receipts.jsonl").read_text().splitlines()
+    for found in map(json.loads, lines):
+        assert json.dumps(serialization.write(serialization.read(found))) == json.dumps(found)
+    assert len(lines) == 3
+
+
+def with_spans(*bounds):
+    spans = [LATEST["weight_spans"][0] | {"start": start, "end": end} for start, end in bounds]
+    return LATEST | {"weight_spans": spans}
 
 
 @pytest.mark.parametrize("seed", [0, 2**53 - 1, 2**53, 2**53 + 1, -(2**53) - 1, 2**63 - 1, -(2**63)])
@@ -72,7 +91,12 @@ def test_the_digest_is_that_of_the_documented_bytes():
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        (WRITTEN | {"samebits_receipt": 2, "sampling": 0}, "Unknown version: it is in format 2"),
+        (WRITTEN | {"samebits_receipt": 3, "sampling": 0}, "Unknown version: it is in format 3"),
+        (LATEST | {"weight_spans": [{"start": 0}]}, "damaged: it has no `weight_spans.end`"),
+        *(
+            (with_spans(*bounds), "damaged: `weight_spans` must cover")
+            for bounds in ([], [(0, 1)], [(1, 2)], [(0, 2), (1, 2)], [(0, 2), (2, 2)], [(0, -1), (-1, 2)])
+        ),
         (WRITTEN | {"arithmetic": 2}, "Unknown version: it needs arithmetic 2"),
         ({"hello": 1}, "damaged: it has no `samebits_receipt`"),
         (WRITTEN | {"token_ids": [1, "2"]}, "`token_ids` must be a list in which each item is a whole"),
@@ -100,6 +124,7 @@ def test_each_fault_of_a_line_has_its_message(line, message):
         (json.dumps(WRITTEN, indent=2).encode(), [], "is pretty-printed JSON"),
         ([[WRITTEN]], [], "is a JSON array"),
         ([WRITTEN], [], NO_MODEL),
+        ([LATEST], ["--weights", "/no/such/weights"], "/no/such/weights is not a folder"),
         ([WRITTEN], ["--no-invariant"], "Replay needs invariance"),
     ],
 )

@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -127,6 +128,7 @@ def test_the_same_with_replicas_that_share_their_experts(standing_ray, tmp_path)
     with start(LATENT, Layout(2, 2, "round_robin", "spread"), standing_ray) as server:
         check_updates_under_load(server.ready(), LATENT, tmp_path)
         check_reset(server)
+        check_keeping(server, LATENT, tmp_path / "kept", 8)
 
 
 def check_reset(server):
@@ -157,9 +159,77 @@ def test_a_pause_can_abort(server):
     assert whole["token_ids"] == choices[0]["token_ids"]
 
 
+def over_a_pause(server, body, meanwhile):
+    """The response to a request that is kept once its answers have begun."""
+
+    def generated():
+        return re.search(r"^vllm:generation_tokens_total\S* (.*)", server.http.get("/metrics").text, re.M)[1]
+
+    with ThreadPoolExecutor(1) as pool:
+        before, reply = generated(), pool.submit(server.complete, **body)
+        wait_for(lambda: generated() != before, "a token")
+        assert post(server, "/pause?mode=keep&clear_cache=false")["paused"]
+        try:
+            assert server.http.get("/is_paused").json() == {"is_paused": True}
+            assert not any(replica["open_answers"] for replica in server.replicas())
+            meanwhile()
+            assert not reply.done()
+        finally:
+            post(server, "/resume")
+        return reply.result()
+
+
+def check_keeping(server, family, tmp_path, choices):
+    first, later = tiny_checkpoint(family), checkpoint(family, tmp_path, later_tensors(family, 7))
+    body = PARAMS | {"prompt": PROMPTS[6], "max_tokens": 150, "n": choices}
+    body |= {"return_token_ids": True, "return_receipt": True}
+    old = update(server, first)
+    undisturbed = server.complete(**body)["choices"]
+    assert over_a_pause(server, body, lambda: None)["choices"] == undisturbed
+
+    reply = over_a_pause(server, body, lambda: update(server, later))
+    new = server.http.get("/cluster").json()["system_fingerprint"]
+    mixed = [each for each in reply["choices"] if len(each.get("weight_spans", ())) == 2]
+    assert mixed and reply["system_fingerprint"] == old != new
+    for choice in mixed:
+        cut, whole = choice["weight_spans"][0]["end"], undisturbed[choice["index"]]["token_ids"]
+        assert choice["weight_spans"] == [
+            {"start": 0, "end": cut, "system_fingerprint": old},
+            {"start": cut, "end": 150, "system_fingerprint": new},
+        ]
+        assert choice["token_ids"][:cut] == whole[:cut] and choice["receipt"]["samebits_receipt"] == 2
+    summary = f"{choices} matched, 0 differed, 0 unchecked."
+    assert replay(first, [reply], "--weights", str(later))[:2] == (0, [summary])
+    assert replay(first, [reply]).status == 2
+
+
+def test_a_pause_keeps_answers_over_an_update_and_each_span_replays(server, tmp_path):
+    check_keeping(server, DENSE, tmp_path, 16)
+
+
+def test_a_pause_can_clear_the_cache(server):
+    def cached_after(route):
+        server.complete(**PARAMS, prompt=PROMPTS[6])
+        post(server, route)
+        post(server, "/resume")
+        return server.complete(**PARAMS, prompt=PROMPTS[6])["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    assert cached_after("/pause?mode=keep&clear_cache=true") == 0 < cached_after("/pause?mode=keep")
+
+
+def test_server_info_has_what_trainers_read(server):
+    config = server.http.get("/server_info?config_format=json").json()["vllm_config"]
+    assert config["parallel_config"]["data_parallel_size"] == 2 and config["lora_config"] is None
+    assert [config["model_config"][name] for name in ("dtype", "logprobs_mode", "return_sampling_mask")] == [
+        "torch.bfloat16",
+        "raw_logprobs",
+        False,
+    ]
+
+
 def test_bad_bodies(server):
     for route, body, param in (
-        ("/pause?mode=keep", {}, "mode"),
+        ("/pause?mode=freeze", {}, "mode"),
         ("/pause", {"abort": True}, "abort"),
         ("/update_weights", {"folder": "a"}, "weight_dir"),
         ("/update_weights", {"weight_dir": ""}, "weight_dir"),
