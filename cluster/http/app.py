@@ -16,6 +16,7 @@ from samebits.cluster.http.errors import ERROR_SCHEMA, handle_errors
 from samebits.cluster.http.exchange import Exchange, OpenExchange
 from samebits.cluster.http.frontend import Frontend
 from samebits.cluster.http.generation import AdmissionLimit, Computation, Generation
+from samebits.cluster.http.token_api import GenerateBody
 from samebits.cluster.http.uploads import BudgetedRoute
 from samebits.errors import RequestError
 from samebits.kernels import arithmetic
@@ -49,6 +50,11 @@ async def completions(body: CompletionBody, request: Request) -> Response:
 @routes.post("/v1/chat/completions", responses=_MAY_STREAM)
 async def chat_completions(body: ChatBody, request: Request) -> Response:
     return Generation(_frontend(request), request.app.state.admission, body)
+
+
+@routes.post("/inference/v1/generate", responses=_MAY_STREAM)
+async def generate(body: GenerateBody, request: Request) -> Response:
+    return Generation(_frontend(request), request.app.state.admission, body.flattened())
 
 
 @routes.get("/v1/models")

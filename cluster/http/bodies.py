@@ -160,7 +160,7 @@ else:
 
 
 class Body(_Numbers):
-    """What completions and chat share."""
+    """What the routes that generate share."""
 
     prompt_field: ClassVar[str]
 
@@ -198,6 +198,9 @@ class Body(_Numbers):
 
     def may_need_grammar(self) -> bool:
         return bool(self.response_format or self.structured_outputs)
+
+    def prompts(self, intake: Intake) -> list[PromptText | list[int]]:
+        raise NotImplementedError
 
     def sampling_params(self, intake: Intake) -> SamplingParams:
         raise NotImplementedError

@@ -22,6 +22,7 @@ _NULL = list, ([None],)  # the row of a prompt's first token, which has no logpr
 class Choices(Protocol):
     id_prefix: str
     object_name: str
+    labels: Json  # for the top of the response, or of every chunk
 
     def header(self, answers: list[Answer]) -> Json:
         """Fields for the top of the response, or of a stream's first chunk."""
@@ -33,14 +34,21 @@ class Choices(Protocol):
         """
 
 
-class _SharedFields:
+class SharedFields:
     def __init__(self, body: Body, tokenizer: Tokenizer | None) -> None:
+        self.labels: Json = {}
         self._tokenizer = tokenizer
         self._prompt_scored = body.prompt_logprobs is not None
         self._with_ids = body.return_token_ids
         self._name = (
             numbered if tokenizer is None or body.return_tokens_as_token_ids else tokenizer.token_text
         )
+
+    def header(self, answers: list[Answer]) -> Json:
+        header: Json = {"prompt_token_ids": answers[0].prompt.token_ids} if self._with_ids else {}
+        if self._prompt_scored:
+            header["prompt_logprobs"] = self._prompt_logprobs(answers[0])
+        return header
 
     def _fields(self, index: int, answer: Answer, piece: Piece) -> Json:
         fields: Json = {
@@ -66,11 +74,11 @@ class _SharedFields:
     def _tables(self, token_ids: Sequence[int], entries: Sequence[TokenLogprobs]) -> list[dict[int, Json]]:
         tables = []
         for own, entry in zip(token_ids, entries, strict=True):
-            ranked = [(entry.rank, (own, entry.logprob)), *enumerate(_top(entry), 1)]
+            ranked = [(entry.rank, (own, entry.logprob)), *enumerate(top(entry), 1)]
             tables.append(
                 {
                     token_id: {
-                        "logprob": _finite(logprob),
+                        "logprob": finite(logprob),
                         "rank": rank,
                         "decoded_token": self._name(token_id),
                     }
@@ -80,7 +88,7 @@ class _SharedFields:
         return tables
 
 
-class CompletionChoices(_SharedFields):
+class CompletionChoices(SharedFields):
     id_prefix = "cmpl"
     object_name = "text_completion"
 
@@ -140,7 +148,7 @@ class CompletionChoices(_SharedFields):
         tables, name = [], self._name
         for token_id, entry in zip(token_ids, entries, strict=True):
             best: dict[str, float] = {}
-            for candidate, logprob in (*_top(entry), (token_id, entry.logprob)):
+            for candidate, logprob in (*top(entry), (token_id, entry.logprob)):
                 best.setdefault(name(candidate), logprob if logprob != -math.inf else _IMPOSSIBLE)
             tables.append(best)
         return tables
@@ -157,7 +165,7 @@ class CompletionChoices(_SharedFields):
         return self._last_spelled[1]
 
 
-class ChatChoices(_SharedFields):
+class ChatChoices(SharedFields):
     id_prefix = "chatcmpl"
 
     def __init__(self, body: ChatBody, tokenizer: Tokenizer | None) -> None:
@@ -167,12 +175,6 @@ class ChatChoices(_SharedFields):
         self._scored = body.logprobs
         self._show_reasoning = body.include_reasoning is not False
         self._splitters: dict[int, _Splitter] = {}
-
-    def header(self, answers: list[Answer]) -> Json:
-        header: Json = {"prompt_token_ids": answers[0].prompt.token_ids} if self._with_ids else {}
-        if self._prompt_scored:
-            header["prompt_logprobs"] = self._prompt_logprobs(answers[0])
-        return header
 
     def choice(self, index: int, answer: Answer, piece: Piece) -> Json:
         choice = self._fields(index, answer, piece)
@@ -190,13 +192,13 @@ class ChatChoices(_SharedFields):
     def _content(self, token_ids: Sequence[int], entries: Sequence[TokenLogprobs]) -> list[Json]:
         return [
             self._token(token_id, entry.logprob)
-            | {"top_logprobs": [self._token(*candidate) for candidate in _top(entry)]}
+            | {"top_logprobs": [self._token(*candidate) for candidate in top(entry)]}
             for token_id, entry in zip(token_ids, entries, strict=True)
         ]
 
     def _token(self, token_id: int, logprob: float) -> Json:
         raw = list(self._tokenizer.token_bytes(token_id)) if self._tokenizer else None
-        return {"token": self._name(token_id), "logprob": _finite(logprob), "bytes": raw}
+        return {"token": self._name(token_id), "logprob": finite(logprob), "bytes": raw}
 
 
 class _Splitter:
@@ -241,13 +243,13 @@ class _Splitter:
         return "call_" + hashlib.sha256(repr(origin).encode()).hexdigest()[:24]
 
 
-def _top(entry: TokenLogprobs) -> Iterator[tuple[int, float]]:
+def top(entry: TokenLogprobs) -> Iterator[tuple[int, float]]:
     return zip(entry.top_ids, entry.top_logprobs, strict=True)
 
 
 def _own(entries: Sequence[TokenLogprobs]) -> list[float]:
-    return [_finite(entry.logprob) for entry in entries]
+    return [finite(entry.logprob) for entry in entries]
 
 
-def _finite(logprob: float) -> float:
+def finite(logprob: float) -> float:
     return _IMPOSSIBLE if logprob == -math.inf else logprob

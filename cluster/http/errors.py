@@ -95,6 +95,8 @@ def malformed(faults: Sequence[Mapping[str, Any]]) -> RequestError:
         return RequestError(f"The body is not valid JSON: {first['ctx']['error']}.")
     if not first["loc"]:
         return RequestError("The body must be a JSON object, sent with Content-Type: application/json.")
+    if first["loc"][0] == "sampling_params" and first["loc"][1:]:  # it holds what other routes have on top
+        return malformed([fault | {"loc": fault["loc"][1:]} for fault in map(dict, faults)])
     param, path = str(first["loc"][0]), ".".join(map(str, first["loc"]))
     if first["type"] == "missing":
         return RequestError(f"`{path}` is required.", param)

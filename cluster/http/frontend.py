@@ -13,11 +13,12 @@ from samebits.cluster.fleet.control import Control
 from samebits.cluster.http import costs
 from samebits.cluster.http.bodies import Body, ChatBody, CompletionBody, ForModel, TokenizeBody
 from samebits.cluster.http.budget import Account, MemoryBudget
-from samebits.cluster.http.choices import ChatChoices, CompletionChoices
+from samebits.cluster.http.choices import ChatChoices, Choices, CompletionChoices
 from samebits.cluster.http.errors import UnknownModelError
 from samebits.cluster.http.exchange import Exchange
 from samebits.cluster.http.metrics import Metrics
 from samebits.cluster.http.replies import Reply
+from samebits.cluster.http.token_api import TokenChoices, TokensBody
 from samebits.cluster.options.front import FrontOptions
 from samebits.cluster.requests.answer import Answer
 from samebits.cluster.requests.handle import RequestHandle
@@ -103,7 +104,7 @@ class Frontend:
                 del job  # it holds the error, whose traceback holds this frame
 
     async def prompts(
-        self, body: CompletionBody | ChatBody | TokenizeBody, exchange: Exchange, context: int | None = None
+        self, body: Body | TokenizeBody, exchange: Exchange, context: int | None = None
     ) -> list[Prompt]:
         """Adds what they take to the exchange's account."""
         intake, account, before = self.intake, exchange.account, exchange.account.size
@@ -130,9 +131,9 @@ class Frontend:
         return prompts
 
     @asynccontextmanager
-    async def reply(self, body: CompletionBody | ChatBody, exchange: Exchange) -> AsyncIterator[Reply]:
+    async def reply(self, body: Body, exchange: Exchange) -> AsyncIterator[Reply]:
         """Leaving it, in whatever way, aborts what is still owed."""
-        arrived, tokenizer, account = time.monotonic(), self.intake.tokenizer, exchange.account
+        arrived, account = time.monotonic(), exchange.account
         with _naming_fields(body):
             params = body.sampling_params(self.intake)
             context = None if params.truncate_prompt_tokens else self.router.info.max_model_len
@@ -145,9 +146,7 @@ class Frontend:
             )
         before = account.size
         await _reserve(account, cost, body)
-        choices = (
-            ChatChoices(body, tokenizer) if isinstance(body, ChatBody) else CompletionChoices(body, tokenizer)
-        )
+        choices = self._choices(body, exchange)
         handle = self.router.submit(answers, body.invariant)
         handle.on_growth = lambda: _charge_growth(handle, account, before + cost.now())
         try:
@@ -161,6 +160,15 @@ class Frontend:
             self.router.release(handle)
             if self.front.enable_log_requests:
                 exchange.summarize(answers)
+
+    def _choices(self, body: Body, exchange: Exchange) -> Choices:
+        tokenizer = self.intake.tokenizer
+        if isinstance(body, TokensBody):
+            return TokenChoices(body, tokenizer, exchange.id)
+        if isinstance(body, ChatBody):
+            return ChatChoices(body, tokenizer)
+        assert isinstance(body, CompletionBody)
+        return CompletionChoices(body, tokenizer)
 
     def _open(
         self, body: Body, prompts: list[Prompt], params: SamplingParams

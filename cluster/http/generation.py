@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
-from samebits.cluster.http.bodies import ChatBody, CompletionBody, StreamOptions
+from samebits.cluster.http.bodies import Body, StreamOptions
 from samebits.cluster.http.choices import Json
 from samebits.cluster.http.chunks import fragments, write_chunks
 from samebits.cluster.http.errors import BusyError
@@ -120,9 +120,7 @@ class Computation(_Work):
 
 
 class Generation(_Work):
-    def __init__(
-        self, frontend: Frontend, admission: AdmissionLimit, body: CompletionBody | ChatBody
-    ) -> None:
+    def __init__(self, frontend: Frontend, admission: AdmissionLimit, body: Body) -> None:
         frontend.check(body)
         super().__init__(frontend, admission, body.answer_count())
         self._body = body

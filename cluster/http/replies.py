@@ -33,6 +33,7 @@ class Reply:
             "created": int(time.time()),
             "model": model,
             "system_fingerprint": fingerprint,
+            **choices.labels,
         }
 
     def response(self) -> Json:

@@ -11,6 +11,7 @@ schemathesis = pytest.importorskip("schemathesis")
 SOUND = {
     "/v1/completions": {"prompt": "Hi"},
     "/v1/chat/completions": {"messages": [{"role": "user", "content": "Hi"}]},
+    "/inference/v1/generate": {"token_ids": [1], "sampling_params": {}},
     "/tokenize": {"prompt": "Hi"},
     "/detokenize": {"tokens": [1]},
 }
@@ -26,10 +27,13 @@ def schema(live):
 
 def check(case):
     """Returns the status. A long answer is no hang, so answers are kept short."""
-    if isinstance(case.body, dict) and case.path.startswith("/v1/"):
-        for name in {"max_tokens", *{"max_completion_tokens", "n"} & case.body.keys()}:
-            if (value := case.body.get(name)) is None or (type(value) is int and 2 < value <= 8192):
-                case.body[name] = 2
+    params = case.body
+    if isinstance(params, dict) and case.path.startswith("/inference/"):
+        params = params.get("sampling_params")
+    if isinstance(params, dict) and "/v1/" in case.path:
+        for name in {"max_tokens", *{"max_completion_tokens", "n"} & params.keys()}:
+            if (value := params.get(name)) is None or (type(value) is int and 2 < value <= 8192):
+                params[name] = 2
     response = case.call(timeout=DEADLINE, proxies={"http": None})
     wanted = ("not_a_server_error", "response_schema_conformance")
     if response.headers.get("content-type", [""])[0].startswith("text/event-stream"):
