@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager, closing
 from dataclasses import dataclass
 
 from samebits.cluster.fleet.control import Control
+from samebits.cluster.fleet.pushes import Pushes
 from samebits.cluster.fleet.supervisor import Supervisor
 from samebits.cluster.http.frontend import Frontend
 from samebits.cluster.options.combined import Options
@@ -55,7 +56,16 @@ async def open_cluster(prepared: Prepared) -> AsyncIterator[Control]:
 @asynccontextmanager
 async def open_frontend(prepared: Prepared) -> AsyncIterator[Frontend]:
     async with open_cluster(prepared) as control:
-        model, front = prepared.options.engine.model, prepared.options.front
-        yield Frontend(
-            model=model, front=front, intake=prepared.intake, router=control.router, control=control
-        )
+        config, front, fleet = prepared.options
+        pushes = Pushes(control, fleet.weight_push_timeout)
+        try:
+            yield Frontend(
+                model=config.model,
+                front=front,
+                intake=prepared.intake,
+                router=control.router,
+                control=control,
+                pushes=pushes,
+            )
+        finally:
+            await pushes.close()

@@ -56,6 +56,7 @@ class Checkpoint:
 
     folder: str
     partial: bool = False  # it holds named tensors, perhaps only some, and no configuration
+    every_parameter: bool = False  # of a partial one: it may lack only what a trainer holds as buffers
 
 
 @dataclass(slots=True)  # not frozen, which would make it three times as slow to build

@@ -16,6 +16,7 @@ from samebits.workers.checkpoints.digest import Digest
 from samebits.workers.checkpoints.files import CONFIG
 from samebits.workers.checkpoints.finite import FiniteWeights
 from samebits.workers.checkpoints.rows import WeightSource
+from samebits.workers.checkpoints.stored import StoredWeights
 from samebits.workers.messages import Checkpoint
 from samebits.workers.models.decoder import Model
 from samebits.workers.models.load import open_checked, open_some
@@ -93,6 +94,8 @@ class WeightUpdates:
             stored, names = open_some(spec, given, shard, device)
         elif given.partial:
             stored, names = open_some(spec, _folder(given), shard, device)
+            if given.every_parameter:
+                _check_whole(spec, stored, names)
         else:
             stored, names = open_checked(spec, matching_folder(spec, given), shard, device), set(self._held)
         return FiniteWeights(stored), [name for name in self._held if name in names]
@@ -126,6 +129,16 @@ def matching_folder(spec: ModelSpec, checkpoint: Checkpoint) -> Path:
                 f"{served}. Only weights can be updated: for another model, start anew."
             )
     return folder
+
+
+def _check_whole(spec: ModelSpec, stored: StoredWeights, names: set[str]) -> None:
+    """A trainer that fails between two parts of a push still asks for it to be applied."""
+    for name, weight in describe_weights(spec).items():
+        if name not in names and not name.endswith((".bias", ".router_bias")):  # the first is its matrix's
+            raise StartupError(
+                f"the update lacks the tensor {stored.place(weight.parts[0]).name}. A push must hold every "
+                "parameter of the model."
+            )
 
 
 def _folder(checkpoint: Checkpoint) -> Path:

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Collection
 from typing import Literal, Protocol
 
+from samebits.cluster.fleet.actor import WorkerLocation
 from samebits.cluster.routing.router import Router
 from samebits.workers.config import EngineConfig
 from samebits.workers.messages import Checkpoint, EngineInfo
@@ -19,6 +20,9 @@ PauseMode = Literal["wait", "abort", "keep"]
 class Fleet(Protocol):
     @property
     def config(self) -> EngineConfig: ...
+
+    @property
+    def locations(self) -> list[WorkerLocation]: ...
 
     @property
     def updates(self) -> tuple[Checkpoint, ...]: ...

@@ -48,6 +48,7 @@ class Supervisor:
         together = config.enable_expert_parallel
         self.replicas = [Replica(rank, 0 if together else rank) for rank in range(config.data_parallel_size)]
         self._groups: dict[int, WorkerGroup] = {}
+        self._locations: dict[int, list[WorkerLocation]] = {}  # by group
         self._keepers: list[asyncio.Task[None]] = []
         self._updating = asyncio.Lock()  # no group is admitted during an update
 
@@ -74,6 +75,11 @@ class Supervisor:
     @property
     def config(self) -> EngineConfig:
         return self._context.config
+
+    @property
+    def locations(self) -> list[WorkerLocation]:
+        """Of each replica's latest ranks, since one that restarts mostly comes back to the same node."""
+        return [where for locations in self._locations.values() for where in locations]
 
     @property
     def updates(self) -> tuple[Checkpoint, ...]:
@@ -173,6 +179,7 @@ class Supervisor:
                     f"A worker on {where.host} has a cache for {info.max_model_len} tokens, and the cluster "
                     f"takes sequences of {self._info.max_model_len}. Free its memory."
                 )
+        self._locations[group.replicas[0].group] = group.locations
         group.admit()
 
     def _new_group(self, number: int) -> WorkerGroup:

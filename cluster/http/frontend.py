@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from samebits.cluster.fleet.control import Control
+from samebits.cluster.fleet.pushes import Pushes
 from samebits.cluster.http import costs
 from samebits.cluster.http.bodies import Body, ChatBody, CompletionBody, ForModel, TokenizeBody
 from samebits.cluster.http.budget import Account, MemoryBudget
@@ -50,12 +51,14 @@ class Frontend:
         intake: Intake,
         router: Router,
         control: Control | None = None,
+        pushes: Pushes | None = None,
     ) -> None:
         self.model = model
         self.front = front
         self.intake = intake
         self.router = router
         self.control = control if front.enable_weight_updates else None
+        self.pushes = pushes
         self.served_name = front.served_model_name or model
         self.created = int(time.time())
         self.budget = MemoryBudget(front.max_front_memory)

@@ -5,14 +5,18 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, HTTPException, Request, Response
 from fastapi.routing import APIRoute
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, SkipValidation
 
 from samebits.cluster.fleet.control import Control, PauseMode
+from samebits.cluster.fleet.pushes import Pushes
 from samebits.cluster.http.choices import Json
 from samebits.cluster.http.errors import ERROR_SCHEMA
 from samebits.cluster.http.metrics import Metrics
+from samebits.cluster.http.parsing import validate
+from samebits.cluster.http.push_bodies import FinishBody, InitBody, StartBody, UpdateInfo
 from samebits.errors import RequestError
 from samebits.workers.checkpoints.locate import checkpoint_at
+from samebits.workers.pushes.protocol import PushedTensor
 
 
 class _IfEnabled(APIRoute):
@@ -39,9 +43,21 @@ class PauseBody(BaseModel):
 
 
 class UpdateBody(BaseModel):
-    model_config = ConfigDict(extra="forbid")
+    model_config = ConfigDict(extra="allow")
 
-    weight_dir: str
+    weight_dir: str | None = None
+    update_info: SkipValidation[UpdateInfo | None] = None  # the route must know of its refusal
+
+    def source(self) -> str | tuple[list[PushedTensor], int]:
+        """A folder, or some tensors and the rank that sends them."""
+        if (self.weight_dir is None) == (self.update_info is None):
+            raise RequestError("Send either `weight_dir` or `update_info`.", "weight_dir")
+        for name in self.model_extra or ():
+            raise RequestError(f"`{name}` is not implemented. Leave it out.", name)
+        if self.weight_dir is not None:
+            return self.weight_dir
+        info = validate(self.update_info, UpdateInfo)
+        return info.tensors(), info.src
 
 
 async def _control(request: Request) -> Control:
@@ -56,6 +72,12 @@ async def _metrics(request: Request) -> Metrics:
     return metrics
 
 
+async def _pushes(request: Request) -> Pushes:
+    pushes: Pushes = request.app.state.frontend.pushes
+    return pushes
+
+
+Pushed = Annotated[Pushes, Depends(_pushes)]
 Controlled = Annotated[Control, Depends(_control)]
 Measured = Annotated[Metrics, Depends(_metrics)]
 
@@ -89,13 +111,57 @@ async def resume(control: Controlled) -> Json:
 
 
 @routes.post("/update_weights")
-async def update_weights(control: Controlled, metrics: Measured, body: UpdateBody) -> Json:
+async def update_weights(control: Controlled, pushes: Pushed, metrics: Measured, body: UpdateBody) -> Json:
+    """`weight_dir` is a whole update. `update_info` announces some tensors of a push."""
+    try:
+        source = body.source()
+    except RequestError:
+        if body.update_info is not None:
+            pushes.disconnect()  # or the next call would take these broadcasts for its own
+        raise
+    if not isinstance(source, str):
+        await pushes.receive(*source)
+        return _state(control)
     try:
         with metrics.weight_update():
-            fingerprint = await control.update_weights(checkpoint_at(body.weight_dir))
+            fingerprint = await control.update_weights(checkpoint_at(source))
     except RequestError as error:
         raise RequestError(str(error), "weight_dir") from None
+    await pushes.remove_unneeded()
     return _state(control) | {"system_fingerprint": fingerprint}
+
+
+@routes.get("/get_world_size")
+async def get_world_size(pushes: Pushed) -> Json:
+    """How many ranks join a trainer's NCCL group: one for each node."""
+    return {"world_size": len(pushes.nodes())}
+
+
+@routes.post("/init_weight_transfer_engine")
+async def init_weight_transfer_engine(control: Controlled, pushes: Pushed, body: InitBody) -> Json:
+    await pushes.connect(body.init_info.group())
+    return _state(control)
+
+
+@routes.post("/start_weight_update")
+async def start_weight_update(control: Controlled, pushes: Pushed, body: StartBody | None = None) -> Json:
+    await pushes.start()
+    return _state(control)
+
+
+@routes.post("/finish_weight_update")
+async def finish_weight_update(
+    control: Controlled, pushes: Pushed, metrics: Measured, body: FinishBody | None = None
+) -> Json:
+    with metrics.weight_update():
+        fingerprint = await pushes.finish()
+    return _state(control) | {"system_fingerprint": fingerprint}
+
+
+@routes.post("/shutdown_weight_transfer_engine")
+async def shutdown_weight_transfer_engine(control: Controlled, pushes: Pushed) -> Json:
+    pushes.disconnect()
+    return _state(control)
 
 
 @routes.post("/reset_prefix_cache")

@@ -33,6 +33,11 @@ class FleetOptions:
     max_restart_delay: float = option(
         30, "The longest wait before a worker that keeps failing is started again.", kind=seconds()
     )
+    weight_push_timeout: float = option(
+        300,
+        "How long the server waits for a trainer to join its NCCL group, and for each broadcast of weights.",
+        kind=seconds(least=1),
+    )
     drain_timeout: float = option(
         120, "How long the server waits for open requests after SIGTERM.", kind=seconds()
     )

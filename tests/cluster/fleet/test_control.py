@@ -179,7 +179,8 @@ async def test_the_routes_need_the_flag_and_the_key():
         async with httpx.AsyncClient(transport=transport, base_url="http://test") as client:
             return await client.post(route)
 
-    for route in ("/pause", "/resume", "/update_weights", "/reset_prefix_cache"):
+    pushes = ("/init_weight_transfer_engine", "/start_weight_update", "/finish_weight_update")
+    for route in ("/pause", "/resume", "/update_weights", "/reset_prefix_cache", *pushes):
         response = await post(route)
         assert (response.status_code, "--enable-weight-updates" in response.text) == (404, True)
         assert (await post(route, enable_weight_updates=True, api_key="key")).status_code == 401

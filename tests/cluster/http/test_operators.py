@@ -8,6 +8,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from samebits.cluster.fleet.control import Control
+from samebits.cluster.fleet.pushes import Pushes
 from samebits.cluster.options.combined import from_keywords
 from samebits.cluster.requests.loading import read_model
 from samebits.errors import RequestError
@@ -84,6 +85,7 @@ def test_metrics_of_weights_pauses_refusals_and_memory(start_scripted, folder):
 
     scripted = start_scripted()
     scripted.frontend.control, http = Control(scripted.frontend.router, Fleet()), scripted.http
+    scripted.frontend.pushes = Pushes(scripted.frontend.control, 1)
     http.post("/pause")
     assert [http.post("/update_weights", json={"weight_dir": str(folder)}).status_code for _ in "ab"] == [
         400,
