@@ -31,6 +31,8 @@ class Sampling:
     logit_bias: tuple[tuple[int, float], ...] = ()  # (token id, bias), each id once
     min_tokens: Annotated[int, Range(0)] = 0  # no stop token is drawn until the answer is this long
     grammar: str | None = None  # llguidance's form of what the answer must match
+    allowed_token_ids: tuple[int, ...] = ()  # empty allows every token
+    bad_words_token_ids: tuple[tuple[int, ...], ...] = ()  # runs of tokens that the answer never holds
 
 
 @dataclass(frozen=True, slots=True)

@@ -35,6 +35,8 @@ def check_request(prompt: list[int], sampling: Sampling, info: EngineInfo) -> No
     if sampling.min_tokens and len(set(sampling.stop_token_ids)) == info.vocab_size:
         raise RequestError("min_tokens cannot be reached, since every token is a stop token.", "min_tokens")
     _check_text("grammar", sampling.grammar)
+    if len(sampling.allowed_token_ids) or len(sampling.bad_words_token_ids):
+        _check_restrictions(sampling, info.vocab_size)
 
 
 def check_whole_request(request: Request, info: EngineInfo) -> None:
@@ -63,6 +65,24 @@ def _check_bias(bias: Sequence[tuple[int, float]], vocab_size: int) -> None:
         raise RequestError("logit_bias names a token twice. Give each token one bias.", "logit_bias")
     for _, amount in bias:
         check_number("logit_bias", amount, _BIAS)
+
+
+def _check_restrictions(sampling: Sampling, vocab_size: int) -> None:
+    """Some token must stay allowed, whatever the answer so far is."""
+    _check_token_ids("allowed_token_ids", sampling.allowed_token_ids, vocab_size)
+    banned = set(sampling.stop_token_ids if sampling.min_tokens else ())
+    for word in sampling.bad_words_token_ids:
+        if not (isinstance(word, Sequence) and word):
+            raise RequestError("Each of bad_words must have at least one token.", "bad_words")
+        _check_token_ids("bad_words", word, vocab_size)
+        banned.add(word[-1])
+    name = "allowed_token_ids" if len(sampling.allowed_token_ids) else "bad_words"
+    if banned.issuperset(set(sampling.allowed_token_ids) or range(vocab_size)):
+        raise RequestError(
+            f"{name} may leave no token to draw. Allow one that ends no bad word, and that is no stop "
+            "token if there is a min_tokens.",
+            name,
+        )
 
 
 def _check_text(name: str, value: object) -> None:

@@ -182,6 +182,8 @@ class Body(_Numbers):
     skip_special_tokens: bool | None = None
     include_stop_str_in_output: bool | None = None
     logit_bias: dict[str, Any] | None = None
+    allowed_token_ids: List[int] | None = None
+    bad_words: List[str] | None = None
     prompt_logprobs: Whole | None = None
     truncate_prompt_tokens: Whole | None = None
     cache_salt: str | None = None
@@ -215,6 +217,7 @@ class Body(_Numbers):
         given = {name: value for name in _SAMPLING_FIELDS if (value := getattr(self, name)) is not None}
         length = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
         given |= {"max_tokens": length, "structured_outputs": wish}
+        given["allowed_token_ids"] = self.allowed_token_ids or None  # an empty field asks for nothing
         return intake.default_params(**given | particular)
 
 

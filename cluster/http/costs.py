@@ -65,7 +65,9 @@ def of_detokenizing(token_ids: list[int], tokenizer: Tokenizer) -> int:
 
 def of_opening(body: Body, prompts: int) -> int:
     """The answers, before they have a token. Each prompt has its own copy of the parameters."""
-    listed = 3 * len(body.logit_bias or ()) + len(body.stop_token_ids or ())
+    listed = (
+        3 * len(body.logit_bias or ()) + len(body.stop_token_ids or ()) + len(body.allowed_token_ids or ())
+    )
     stops = len(body.stop) if isinstance(body.stop, list) and body.return_receipt else 0
     return body.answer_count() * (_ANSWER + 8 * stops) + prompts * _LISTED_INT * listed
 
@@ -74,7 +76,9 @@ def copied(answer: Answer) -> int:
     """The items that each answer's request carries to a replica, or that its receipt repeats."""
     sampling = answer.request.sampling
     stops = sum(map(len, answer.blank.stop_strings)) if answer.blank else 0
-    return len(answer.request.prompt) + len(sampling.logit_bias) + len(sampling.grammar or "") + stops
+    listed = len(sampling.logit_bias) + len(sampling.allowed_token_ids)
+    listed += sum(map(len, sampling.bad_words_token_ids))
+    return len(answer.request.prompt) + listed + len(sampling.grammar or "") + stops
 
 
 class AnswersCost:

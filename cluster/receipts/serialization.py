@@ -159,7 +159,11 @@ _SAMPLING_1: dict[str, _Reader] = {
     "logprobs": _or_null(_whole),
     "prompt_logprobs": _or_null(_whole),
 }
-SAMPLING_FIELDS = {1: _SAMPLING_1, 2: _SAMPLING_1}
+_SAMPLING_2: dict[str, _Reader] = _SAMPLING_1 | {
+    "allowed_token_ids": _list_of(_whole),
+    "bad_words_token_ids": _list_of(_list_of(_whole)),
+}
+SAMPLING_FIELDS = {1: _SAMPLING_1, 2: _SAMPLING_2}
 _FIELDS_1: dict[str, _Reader] = {
     "arithmetic": _whole,
     "fingerprint": _text("fp_[0-9a-f]{32}", "fp_ and 32 hex digits"),
@@ -175,7 +179,9 @@ _FIELDS_1: dict[str, _Reader] = {
 _SPAN_FIELDS: dict[str, _Reader] = {"start": _whole, "end": _whole} | {
     name: _FIELDS_1[name] for name in ("fingerprint", "logprobs_sha256")
 }
-_FIELDS_2 = {name: reader for name, reader in _FIELDS_1.items() if name not in _SPAN_FIELDS} | {
+_FIELDS_2: dict[str, _Reader] = {
+    name: reader for name, reader in _FIELDS_1.items() if name not in _SPAN_FIELDS
+} | {
     "sampling": partial(_sampling, 2),
     "weight_spans": _list_of(_span),
 }

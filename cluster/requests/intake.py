@@ -15,7 +15,7 @@ from samebits.cluster.receipts.receipt import blank_receipt, scored
 from samebits.cluster.requests.answer import Answer, PromptScores
 from samebits.cluster.requests.defaults import read_defaults
 from samebits.cluster.requests.grammars import build_grammar
-from samebits.cluster.requests.params import SamplingParams, cache_salt, kept_tokens, resolve, stop_strings
+from samebits.cluster.requests.params import SamplingParams, bad_word_ids, cache_salt, kept_tokens, resolve, stop_strings
 from samebits.cluster.text.chat import ChatTemplate, Message, load_chat_template
 from samebits.cluster.text.tokenizer import Prompt, Tokenizer
 from samebits.errors import RequestError
@@ -122,13 +122,16 @@ class Intake:
         opened = []
         parent = next(self._parent_ids)
         grammars: dict[tuple[int, int], str | None] = {}  # prompts mostly share their parameters
+        bad_words: dict[int, tuple[tuple[int, ...], ...]] = {}
         for index, (prompt, its_params) in enumerate(zip(prompts, params, strict=True)):
             if (kept := kept_tokens(its_params, info)) and kept < len(prompt.token_ids):
                 prompt = Prompt(prompt.token_ids[-kept:], turn=prompt.turn)
             if (key := (id(its_params), id(prompt.turn))) not in grammars:
                 grammars[key] = build_grammar(its_params.structured_outputs, prompt.turn, self.tokenizer)
+            if id(its_params) not in bad_words:
+                bad_words[id(its_params)] = bad_word_ids(its_params, self.tokenizer)
             token_ids = prompt.token_ids
-            samplings = resolve(its_params, len(token_ids), info, grammars[key], self._default_max_tokens)
+            samplings = resolve(its_params, len(token_ids), info, grammars[key], self._default_max_tokens, bad_words=bad_words[id(its_params)])
             self._check_logprobs(samplings[0])
             try:
                 check_request(token_ids, samplings[0], info)

@@ -9,6 +9,7 @@ from numbers import Real
 from typing import Any
 
 from samebits.cluster.requests.limits import (
+    MAX_ALLOWED_TOKENS,
     MAX_BIASES,
     MAX_CHOICES,
     MAX_SALT_CHARACTERS,
@@ -16,6 +17,7 @@ from samebits.cluster.requests.limits import (
     MAX_STOPS,
 )
 from samebits.cluster.text.limits import at_most
+from samebits.cluster.text.tokenizer import Tokenizer
 from samebits.errors import RequestError
 from samebits.workers.messages import EngineInfo, Sampling
 from samebits.workers.validation import RANGES
@@ -61,6 +63,8 @@ class SamplingParams:
     repetition_penalty: float = 1.0
     min_tokens: int = 0
     logit_bias: Mapping[int, float] | None = None
+    allowed_token_ids: Sequence[int] | None = None
+    bad_words: Sequence[str] | None = None
     structured_outputs: StructuredOutputsParams | None = None
     truncate_prompt_tokens: int | None = None  # keeps a prompt's last tokens; -1 keeps what fits
     cache_salt: str | None = None  # only requests with the same salt share cached blocks
@@ -73,6 +77,8 @@ def resolve(
     info: EngineInfo,
     grammar: str | None = None,
     default_max_tokens: int | None = None,
+    *,
+    bad_words: tuple[tuple[int, ...], ...] = (),
 ) -> list[Sampling]:
     """One for each of the `n` choices. Their ranges are for `check_request` to judge."""
     n = _integer("n", params.n)
@@ -93,6 +99,8 @@ def resolve(
         "stop_token_ids": tuple(sorted({*stop_ids, *(() if params.ignore_eos else info.eos_token_ids)})),
         "logit_bias": _biases(params.logit_bias or {}),
         "grammar": grammar,
+        "allowed_token_ids": _allowed_tokens(params.allowed_token_ids),
+        "bad_words_token_ids": bad_words,
     }
     return [Sampling(choice=choice, **shared) for choice in range(n)]
 
@@ -105,6 +113,25 @@ def stop_strings(params: SamplingParams) -> Sequence[str]:
             raise RequestError("Each `stop` must be a string that is not empty.", "stop")
         at_most(MAX_STOP_CHARACTERS, len(stop), "characters in one string", "stop")
     return stops
+
+
+def bad_word_ids(params: SamplingParams, tokenizer: Tokenizer | None) -> tuple[tuple[int, ...], ...]:
+    """Each word as it is spelled after a space, and without one."""
+    name, words = "bad_words", params.bad_words or ()
+    if isinstance(words, str) or not all(isinstance(word, str) and word for word in words):
+        raise RequestError("`bad_words` must be a list of strings that are not empty.", name)
+    at_most(MAX_STOPS, len(words), "words", name)
+    spellings = set()
+    for word in words:
+        at_most(MAX_STOP_CHARACTERS, len(word), "characters in one word", name)
+        if tokenizer is None:
+            raise RequestError("`bad_words` needs a tokenizer. Leave out --skip-tokenizer-init.", name)
+        bare = word.lstrip(" ") or word
+        try:
+            spellings |= {tuple(tokenizer.encode(text, False).token_ids) for text in (bare, f" {bare}")}
+        except RequestError as error:
+            raise RequestError(str(error), name) from None
+    return tuple(sorted(spellings))
 
 
 def kept_tokens(params: SamplingParams, info: EngineInfo) -> int | None:
@@ -125,6 +152,16 @@ def cache_salt(params: SamplingParams) -> str | None:
             raise RequestError("`cache_salt` must be a printable string that is not empty.", "cache_salt")
         at_most(MAX_SALT_CHARACTERS, len(salt), "characters", "cache_salt")
     return salt
+
+
+def _allowed_tokens(given: Sequence[int] | None) -> tuple[int, ...]:
+    name = "allowed_token_ids"
+    if given is None:
+        return ()
+    if len(given) == 0:
+        raise RequestError("`allowed_token_ids` is empty. Name a token, or leave it out.", name)
+    at_most(MAX_ALLOWED_TOKENS, len(given), "ids", name)
+    return tuple(sorted({_integer(name, token_id) for token_id in given}))
 
 
 def _biases(given: Mapping[Any, float]) -> tuple[tuple[int, float], ...]:

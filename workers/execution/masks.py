@@ -1,4 +1,4 @@
-"""Removing the tokens that a row's grammar does not allow."""
+"""Removing the tokens that a row's grammar or restrictions do not allow."""
 
 from collections.abc import Iterator
 from functools import cache
@@ -9,22 +9,32 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from samebits.workers.execution.restrictions import allowed_bits
 from samebits.workers.execution.transfer import Download, upload
 from samebits.workers.scheduling.batch import Batch
+
+_DEAD_END = "The grammar cannot go on (allowed_token_ids or bad_words rule out all that it allows)."
 
 
 class Masks:
     def __init__(self, batch: Batch, settings: NDArray[Any]) -> None:
         self._batch = batch
-        guided = np.flatnonzero(settings["guided"]).tolist()
-        self.rows = [row for row in guided if batch.drawn_positions[row] >= len(batch.drawing[row].tokens)]
+
+        def rows_with(setting: str) -> list[int]:
+            rows = np.flatnonzero(settings[setting]).tolist()
+            return [row for row in rows if batch.drawn_positions[row] >= len(batch.drawing[row].tokens)]
+
+        self.rows, self._restricted = rows_with("guided"), rows_with("restricted")
 
     def apply(self, logits: Tensor, previous: Download | None) -> None:
         """Waits for the tokens of the `previous` step, while the device runs this step's forward pass."""
+        left = {row: allowed_bits(self._batch, row, logits.shape[1], previous) for row in self._restricted}
         if self.rows:
-            apply_bits(logits, self.rows, self._allowed(previous))
+            apply_bits(logits, self.rows, self._allowed(previous, left))
+        if others := sorted(left.keys() - self.rows):
+            apply_bits(logits, others, np.stack([left[row] for row in others]))
 
-    def _allowed(self, previous: Download | None) -> NDArray[np.uint8]:
+    def _allowed(self, previous: Download | None, left: dict[int, NDArray[np.uint8]]) -> NDArray[np.uint8]:
         batch, places = self._batch, self._batch.awaited_indexes
         drawn = previous.wait()["tokens"].tolist() if previous and self.rows[0] < len(places) else []
         own = len(batch.sequences)
@@ -39,6 +49,10 @@ class Masks:
             masks = np.concatenate([masks, *self._after_drafts()])
         for row, mask in zip(self.rows, masks, strict=True):
             sequence = batch.drawing[row]
+            if row in left and mask.any():
+                mask &= left[row]
+                if sequence.grammar_state and not mask.any():
+                    sequence.grammar_state.error = _DEAD_END
             if batch.drawn_positions[row] < sequence.first_stop:
                 going_on = mask.copy()
                 for token in sequence.stop_token_ids:

@@ -28,7 +28,8 @@ _FIELDS = {
     "penalized": "?",
     "biased": "?",
     "guided": "?",
-    "edited": "?",  # any of the three above
+    "restricted": "?",
+    "edited": "?",  # any of the four above
 }
 SETTINGS = np.dtype(list(_FIELDS.items()))
 _PACKING = struct.Struct("=" + "".join(_FIELDS.values()))
@@ -41,7 +42,8 @@ def pack_settings(sampling: Sampling) -> bytes:
     truncation = sampling.temperature, min(sampling.top_k, 2**31 - 1), sampling.top_p, sampling.min_p
     penalties = sampling.repetition_penalty, sampling.frequency_penalty, sampling.presence_penalty
     biased = len(sampling.logit_bias) > 0 or sampling.min_tokens > 0
-    edits = penalties != (1, 0, 0), biased, sampling.grammar is not None
+    restricted = len(sampling.allowed_token_ids) + len(sampling.bad_words_token_ids) > 0
+    edits = penalties != (1, 0, 0), biased, sampling.grammar is not None, restricted
     return _PACKING.pack(
         *(sampling.seed, sampling.choice, *(_NEUTRAL if greedy else truncation), *penalties),
         NO_LOGPROBS if sampling.logprobs is None else sampling.logprobs,

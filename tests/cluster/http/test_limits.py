@@ -87,7 +87,12 @@ REFUSED = {
     "two wishes": ({"structured_outputs": {"regex": "a", "choice": ["b"]}}, "one of"),
     "an unknown wish": ({"structured_outputs": {"structural_tag": "{}"}}, "structural_tag"),
     "beam search": ({"use_beam_search": True}, "not implemented"),
-    "bad words": ({"bad_words": ["a"]}, "not implemented"),
+    "a suffix": ({"suffix": "a"}, "not implemented"),
+    "many bad words": ({"bad_words": ["a"] * 257}, "256"),
+    "an empty bad word": ({"bad_words": [""]}, "not empty"),
+    "half a character as a bad word": ({"bad_words": ["\ud800"]}, "surrogate"),
+    "an unknown allowed token": ({"allowed_token_ids": [10**6]}, "token ids are"),
+    "nothing left to draw": ({"allowed_token_ids": [2], "min_tokens": 1}, "no token to draw"),
 }
 
 

@@ -44,8 +44,11 @@ RECEIPT = Receipt(
     weight_spans=(SPAN,),
 )
 WRITTEN = serialization.write(RECEIPT)
+RESTRICTED = replace(SAMPLING, allowed_token_ids=(1, 3), bad_words_token_ids=((3, 3), (4,)))
 KEPT = replace(
-    RECEIPT, weight_spans=(replace(SPAN, end=1), replace(SPAN, start=1, fingerprint="fp_" + "1" * 32))
+    RECEIPT,
+    sampling=RESTRICTED,
+    weight_spans=(replace(SPAN, end=1), replace(SPAN, start=1, fingerprint="fp_" + "1" * 32)),
 )
 LATEST = serialization.write(KEPT)
 NO_MODEL = "/no/such/model"  # what is wrong with a file is found before the model is looked for
@@ -106,6 +109,7 @@ def test_the_digest_is_that_of_the_documented_bytes():
         (with_sampling(WRITTEN, seed=2.0**60), "damaged: `sampling.seed` must be"),
         (with_sampling(WRITTEN, top_p=10**400), "damaged: `sampling.top_p` must be"),
         (with_sampling(WRITTEN, typical_p=0.5), "damaged: format 1 has no 'typical_p'"),
+        (with_sampling(WRITTEN, allowed_token_ids=[1]), "damaged: format 1 has no 'allowed_token_ids'"),
         ({"choices": [{"text": "Hi"}]}, "has no receipt. Ask with `return_receipt`"),
         ({"response": None, "error": {"message": "No."}}, "It holds an error"),
         (json.dumps(WRITTEN).encode()[:-9], "The file is damaged. It is not JSON"),

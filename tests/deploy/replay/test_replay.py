@@ -167,3 +167,24 @@ def test_they_replay_on_two_ranks(folder, receipts, monkeypatch):
     lines = [*receipts.values(), with_another_token(receipts["grammar"], 4)]
     status, [said, summary], _ = replay(folder, lines, *DUMMY, "-tp", "2")
     assert (status, summary) == (1, "9 matched, 1 differed, 0 unchecked.") and "Token 5 of" in said
+
+
+def test_bad_words_and_allowed_tokens_are_in_a_receipt_and_bind_a_grammar_too(llm, folder):
+    def ids(*texts):
+        return [llm.get_tokenizer().encode(text, add_special_tokens=False) for text in texts]
+
+    [[cat], [spaced], [dog], [end]] = ids("cat", " cat", "dog", "<|im_end|>")
+    few = {"allowed_token_ids": [cat, spaced, dog], "max_tokens": 20, "temperature": 50}
+    assert set(answer(llm, **few).token_ids) == {cat, spaced, dog}
+    plain = answer(llm, **few, bad_words=["cat"])
+    assert plain.token_ids == [dog] * 20
+    pets = {"structured_outputs": StructuredOutputsParams(regex="(cat|dog){5}"), "bad_words": ["dog"]}
+    guided = answer(llm, **pets, **few | {"allowed_token_ids": [cat, dog, end]})
+    assert guided.token_ids == [cat] * 5 + [end]
+    assert answer(llm, **pets, allowed_token_ids=[dog, end]).finish_reason == "error"
+
+    assert plain.receipt["samebits_receipt"] == 2
+    assert plain.receipt["sampling"]["bad_words_token_ids"] == sorted([[cat], [spaced]])
+    lines = [plain.receipt, guided.receipt, with_sampling(plain.receipt, bad_words_token_ids=[])]
+    status, said, _ = replay(folder, lines, *DUMMY)
+    assert (status, said[0][:16], said[-1]) == (1, "line 3: mismatch", "2 matched, 1 differed, 0 unchecked.")
