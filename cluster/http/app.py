@@ -61,14 +61,13 @@ async def generate(body: GenerateBody, request: Request) -> Response:
 async def models(request: Request) -> Json:
     frontend = _frontend(request)
     card = {
-        "id": frontend.served_name,
         "object": "model",
         "created": frontend.created,
         "owned_by": "samebits",
         "root": frontend.model,
         "max_model_len": frontend.router.info.max_model_len,
     }
-    return {"object": "list", "data": [card]}
+    return {"object": "list", "data": [{"id": name} | card for name in frontend.served_names]}
 
 
 @routes.post("/tokenize")

@@ -59,7 +59,8 @@ class Frontend:
         self.router = router
         self.control = control if front.enable_weight_updates else None
         self.pushes = pushes
-        self.served_name = front.served_model_name or model
+        self.served_names = front.served_names(model)
+        self.served_name = self.served_names[0]
         self.created = int(time.time())
         self.budget = MemoryBudget(front.max_front_memory)
         self.turns = asyncio.Lock()  # see `write_chunks`
@@ -71,7 +72,7 @@ class Frontend:
         self.parsers = ThreadPoolExecutor(2, "intake-parser")  # of large bodies
 
     def check(self, body: ForModel) -> None:
-        if body.model and body.model != self.served_name:
+        if body.model and body.model not in self.served_names:
             message = f"The model {body.model!r} is not served here. Ask for {self.served_name!r}."
             raise UnknownModelError(message, "model")
         body.refuse_unknown_fields()

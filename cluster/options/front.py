@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date
 from typing import Any
@@ -14,8 +14,11 @@ from samebits.workers.options import PLAIN_SWITCH, Kind, check_options, one_of, 
 
 @dataclass(frozen=True, kw_only=True)
 class FrontOptions:
-    served_model_name: str | None = option(
-        None, "The model's name in the API.", kind=Kind("NAME"), shown="MODEL"
+    served_model_name: str | Sequence[str] | None = option(
+        None,
+        "The model's names in the API. A request may use any, and a response has the first.",
+        kind=Kind("NAME"),
+        shown="MODEL",
     )
     api_key: str | None = option(
         lambda: os.environ.get("VLLM_API_KEY"),
@@ -39,6 +42,14 @@ class FrontOptions:
     override_generation_config: Mapping[str, Any] = option(
         dict,
         'Sampling defaults that replace the model\'s, such as `{"temperature": 0.6}`.',
+        shown="none",
+        batch_setting=True,
+    )
+    seed: int | None = option(
+        None,
+        "Seeds the seeds that are drawn for requests without one, so that the same requests in the same "
+        "order get the same answers.",
+        kind=whole(least=0, most=2**63 - 1),
         shown="none",
         batch_setting=True,
     )
@@ -128,6 +139,10 @@ class FrontOptions:
             raise StartupError(
                 f"--enable-auto-tool-choice needs --tool-call-parser {'|'.join(CALL_FORMATS)}."
             )
+
+    def served_names(self, model: str) -> list[str]:
+        given = self.served_model_name or model
+        return list(dict.fromkeys(map(str, given))) if isinstance(given, list | tuple) else [str(given)]
 
     @property
     def template_date(self) -> date | None:

@@ -70,8 +70,6 @@ class Translation(NamedTuple):
 def with_vllms_spellings(option: Option) -> Option:
     """The option as the command line and Ray Serve take it. `translate` brings it back to its declaration."""
     option = replace(option, short=option.short or SHORT_FLAGS.get(option.name))
-    if option.name == "served_model_name":
-        return replace(option, annotation=option.annotation | list[str])
     if (spelling := _SPELLINGS.get(option.name)) is None:
         return option
     return replace(
@@ -113,9 +111,7 @@ def translate(model: str, keywords: Mapping[str, Any], flags: Mapping[str, Flag]
         ours["load_format"] = "auto"
         ignored += ["--load-format"] * (loader in _OTHER_LOADERS)
     if isinstance(names := ours.get("served_model_name"), list | tuple):
-        ours["served_model_name"] = names[0] if names else None
-        if len(names) > 1:
-            refusals.append("--served-model-name with several names is not implemented. Give one.")
+        ours["served_model_name"] = tuple(names) if len(names) > 1 else next(iter(names), None)
     return Translation(ours, ignored, refusals)
 
 

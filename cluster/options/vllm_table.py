@@ -116,7 +116,6 @@ _REFUSED = {
         config-format=auto|hf disable-sliding-window hf-config-path= hf-overrides= rope-scaling=
         rope-theta=""",
     "Set `HF_TOKEN` instead.": "hf-token=true",
-    "Give each request its own `seed`.": "seed=",
     "Models only generate text.": """
         convert=auto|none diffusion-config= enable-mm-embeds enable-prompt-embeds io-processor-plugin=
         mm-encoder-only omni pooler-config= runner=auto|generate task=auto|generate""",

@@ -3,6 +3,7 @@
 import itertools
 import logging
 import operator
+import random
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -52,6 +53,7 @@ class Intake:
             logger.warning(
                 "The chat template never shows the model its tools. Give one with --chat-template."
             )
+        self._seeds = None if front.seed is None else random.Random(front.seed)
         self._request_ids, self._parent_ids = itertools.count(), itertools.count()
 
     def default_params(self, **given: Any) -> SamplingParams:
@@ -131,7 +133,7 @@ class Intake:
             if id(its_params) not in bad_words:
                 bad_words[id(its_params)] = bad_word_ids(its_params, self.tokenizer)
             token_ids = prompt.token_ids
-            samplings = resolve(its_params, len(token_ids), info, grammars[key], self._default_max_tokens, bad_words=bad_words[id(its_params)])
+            samplings = resolve(its_params, len(token_ids), info, grammars[key], self._default_max_tokens, bad_words=bad_words[id(its_params)], seeds=self._seeds)
             self._check_logprobs(samplings[0])
             try:
                 check_request(token_ids, samplings[0], info)

@@ -10,6 +10,7 @@ from typing import Any
 
 from samebits.cluster.requests.limits import (
     MAX_ALLOWED_TOKENS,
+    MAX_BAD_WORD_CHARACTERS,
     MAX_BIASES,
     MAX_CHOICES,
     MAX_SALT_CHARACTERS,
@@ -79,6 +80,7 @@ def resolve(
     default_max_tokens: int | None = None,
     *,
     bad_words: tuple[tuple[int, ...], ...] = (),
+    seeds: random.Random | None = None,
 ) -> list[Sampling]:
     """One for each of the `n` choices. Their ranges are for `check_request` to judge."""
     n = _integer("n", params.n)
@@ -95,7 +97,7 @@ def resolve(
     shared |= {
         "max_tokens": max_tokens,
         "top_k": 0 if top_k == -1 or top_k >= info.vocab_size else top_k,
-        "seed": _entropy.getrandbits(53) if seed is None else seed,  # as many as every JSON reader keeps
+        "seed": (seeds or _entropy).getrandbits(53) if seed is None else seed,  # every JSON reader keeps 53
         "stop_token_ids": tuple(sorted({*stop_ids, *(() if params.ignore_eos else info.eos_token_ids)})),
         "logit_bias": _biases(params.logit_bias or {}),
         "grammar": grammar,
@@ -123,7 +125,7 @@ def bad_word_ids(params: SamplingParams, tokenizer: Tokenizer | None) -> tuple[t
     at_most(MAX_STOPS, len(words), "words", name)
     spellings = set()
     for word in words:
-        at_most(MAX_STOP_CHARACTERS, len(word), "characters in one word", name)
+        at_most(MAX_BAD_WORD_CHARACTERS, len(word), "characters in one word", name)
         if tokenizer is None:
             raise RequestError("`bad_words` needs a tokenizer. Leave out --skip-tokenizer-init.", name)
         bare = word.lstrip(" ") or word

@@ -97,7 +97,7 @@ class Job:
 
     async def _answer(self, request: BatchRequest, respond: Respond, origin: Origin) -> None:
         if (seed := request.body.get("seed")) is None:
-            seed = _seed_of(request)
+            seed = _seed_of(request, self._settings.get("seed"))
         try:
             status, body = await respond(request.url, request.body | {"seed": seed})
         except Exception as fault:  # or this line would stop every run of the batch
@@ -145,7 +145,8 @@ def open_job(source: Path, target: Path, settings: Json) -> Iterator[Job]:
         ) from None
 
 
-def _seed_of(request: BatchRequest) -> int:
+def _seed_of(request: BatchRequest, run_seed: int | None) -> int:
     """So that a resumed run draws what an undisturbed one would, and equal requests still draw apart."""
-    digest = hashlib.sha256(json.dumps([request.custom_id, request.digest]).encode()).digest()
+    origin = [request.custom_id, request.digest, *([] if run_seed is None else [run_seed])]
+    digest = hashlib.sha256(json.dumps(origin).encode()).digest()
     return int.from_bytes(digest[:8]) >> 11  # 53 bits, which every JSON reader keeps

@@ -11,20 +11,20 @@ from samebits.cluster.options.vllm import undeclared_flags
 from samebits.cluster.options.vllm_table import TABLE
 from samebits.workers.options import option, options_of
 
-# What lm-eval 0.4.13, TRL 1.20 and verl 0.9.1 pass, but for the seed: samebits' options, and the others.
+# What lm-eval 0.4.13, TRL 1.20 and verl 0.9.1 pass: samebits' options, and the others.
 CALLERS = {
     "lm-eval": (
-        {"tensor_parallel_size": 1, "max_model_len": None, "max_num_seqs": None},
+        {"tensor_parallel_size": 1, "max_model_len": None, "max_num_seqs": None, "seed": 1234},
         {"revision": None, "dtype": "auto", "tokenizer": None, "tokenizer_mode": "auto", "quantization": None}
         | {"tokenizer_revision": None, "trust_remote_code": False, "enable_lora": False, "max_lora_rank": 16},
     ),
     "TRL": (
-        {"max_num_seqs": 8, "max_num_batched_tokens": 4096, "logprobs_mode": "processed_logprobs"},
+        {"max_num_seqs": 8, "max_num_batched_tokens": 4096, "logprobs_mode": "processed_logprobs", "seed": 0},
         {"enable_sleep_mode": False, "model_impl": "vllm", "enable_extensible_kv_cache": False}
         | {"distributed_executor_backend": "external_launcher", "trust_remote_code": False},
     ),
     "verl": (
-        {"load_format": "dummy", "tensor_parallel_size": 2, "override_generation_config": '{"top_k": -1}'},
+        {"load_format": "dummy", "tensor_parallel_size": 2, "override_generation_config": '{"top_k": -1}'} | {"seed": 0},
         {"dtype": "bfloat16", "distributed_executor_backend": "mp", "worker_extension_cls": "verl.Worker"}
         | {
             "enable_chunked_prefill": True,
@@ -67,12 +67,11 @@ def test_what_tunes_vllm_gets_one_line(caplog):
 def test_all_that_is_not_implemented_is_named_in_one_message():
     refused = {
         "dtype": "float16",
-        "seed": 0,
+        "seed": -1,
         "tokenizer": "other",
         "hf_overrides": {"rope_theta": 1e6},
         "hf_token": "hunter2",
         "distributed_executor_backend": "external_launcher",
-        "served_model_name": ["a", "b"],
         "speculative_config": {"method": "mtp"},
         "load_format": "gguf",
         "reasoning_parser": "other",

@@ -180,6 +180,9 @@ def test_seeds_are_given_or_follow_from_the_line(batch):
     seeds = [each["response"]["body"]["seed"] for each in records]
     assert seeds[0] != seeds[1] and seeds[2] == 0
     assert seeds == [each["samebits"]["seed"] for each in records]
+    batch.target.unlink()
+    reseeded = [each["samebits"]["seed"] for each in batch.run(settings={"seed": 0})]
+    assert set(reseeded) & set(seeds) == {0}
 
 
 def test_only_a_change_that_can_matter_changes_a_request():

@@ -39,6 +39,7 @@ def usage_error(line, capsys):
         ("replay m --max-model-len -1 --dtype auto receipts", {}),
         ("run-batch -iin.jsonl -o out --model m", {}),
         ("serve --served-model-name a m", {"served_model_name": "a"}),
+        ("serve m --served-model-name a b --seed 0", {"served_model_name": ["a", "b"], "seed": 0}),
         ("serve m -sc.method ngram -sc.num_speculative_tokens=4", {"speculative_config": NGRAM}),
         (
             "serve --default_chat_template_kwargs.enable_thinking false m",
@@ -52,12 +53,11 @@ def test_vllms_commands_are_read(line, keywords):
 
 def test_one_message_names_every_flag_that_is_refused():
     with pytest.raises(StartupError) as refusal:
-        options("serve m -pp 2 --kv-cache-dtype fp8 --headless --served-model-name a b --load-format gguf")
+        options("serve m -pp 2 --kv-cache-dtype fp8 --headless --load-format gguf")
     flags = [
         "--pipeline-parallel-size",
         "--kv-cache-dtype",
         "--headless",
-        "--served-model-name",
         "--load-format",
     ]
     assert [line.split()[1] for line in str(refusal.value).splitlines()[1:]] == flags
