@@ -1,5 +1,6 @@
 """The engine's options, shared by the command line and `LLM`."""
 
+import json
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -30,6 +31,26 @@ class EngineConfig:
         "The Hub branch, tag or commit of the model. It is resolved once, and every worker loads that "
         "commit.",
         shown="the main branch",
+    )
+    tokenizer: str | os.PathLike[str] | None = option(
+        None,
+        "A folder or a model on the Hub whose tokenizer and chat template replace the model's.",
+        kind=Kind("NAME", "a name or a folder", lambda path: isinstance(path, str | os.PathLike)),
+        shown="the model's",
+        batch_setting=True,
+    )
+    tokenizer_revision: str | None = option(
+        None,
+        "The Hub branch, tag or commit of the tokenizer.",
+        shown="the main branch of `--tokenizer`, or else the model's",
+        batch_setting=True,
+    )
+    hf_overrides: Mapping[str, Any] = option(
+        dict,
+        'Values that replace those in config.json, such as `{"max_position_embeddings": 65536}`. They also '
+        "replace those of a weight update.",
+        shown="none",
+        batch_setting=True,
     )
     download_dir: str | None = option(
         None,
@@ -115,6 +136,10 @@ class EngineConfig:
             raise StartupError("Give a model: a Hugging Face name or a folder.")
         _read_speculation(self.speculative_config)
         check_options(self)
+        try:
+            json.dumps(dict(self.hf_overrides))
+        except (TypeError, ValueError) as error:
+            raise StartupError(f"--hf-overrides may hold only what config.json can: {error}.") from None
 
     @property
     def speculation(self) -> Speculation | None:

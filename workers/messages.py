@@ -1,7 +1,9 @@
 """What goes into a replica and what comes out. Plain data: importing this does not import torch."""
 
-from dataclasses import dataclass, field
-from typing import Annotated, Literal
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Annotated, Any, Literal
 
 from samebits.workers.ranges import INT64_MAX, Range
 
@@ -59,6 +61,11 @@ class Checkpoint:
     folder: str
     partial: bool = False  # it holds named tensors, perhaps only some, and no configuration
     every_parameter: bool = False  # of a partial one: it may lack only what a trainer holds as buffers
+    hf_overrides: str = "{}"  # for its configuration; as JSON, so that it can be hashed
+
+    def under(self, hf_overrides: Mapping[str, Any]) -> "Checkpoint":
+        """To be read as the served model was."""
+        return self if self.partial else replace(self, hf_overrides=json.dumps(dict(hf_overrides)))
 
 
 @dataclass(slots=True)  # not frozen, which would make it three times as slow to build

@@ -119,7 +119,7 @@ def matching_folder(spec: ModelSpec, checkpoint: Checkpoint) -> Path:
     folder = _folder(checkpoint)
     ours, theirs = (
         json.loads(each.canonical()) | {"quantization": "FP8" if each.uses_fp8 else "none"}
-        for each in (spec, read_spec(folder))
+        for each in (spec, read_spec(folder, json.loads(checkpoint.hf_overrides)))
     )
     for key in ours | theirs:  # either side leaves out a field that is at its default
         served, given = ours.get(key, "its default"), theirs.get(key, "its default")

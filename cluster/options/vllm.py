@@ -41,12 +41,11 @@ _SPELLINGS = {
     "max_num_batched_tokens": _Spelling(_count, "`8k` is 8,000, and `8K` is 8,192."),
     "load_format": _Spelling(str, "`safetensors` is `auto`."),
     "override_generation_config": _Spelling(json.loads),
+    "hf_overrides": _Spelling(json.loads),
 }
 
 # Values that ask for nothing new only beside certain others.
 _HARMLESS_IF: dict[str, tuple[str, Callable[[Any, Mapping[str, Any]], bool]]] = {
-    "tokenizer": ("MODEL itself", lambda value, given: str(value) == os.fspath(given["model"])),
-    "tokenizer_revision": ("the model's", lambda value, given: value == given.get("revision", "main")),
     "data_parallel_size_local": (
         "that of `-dp`",
         lambda value, given: str(value) == str(given.get("data_parallel_size", 1)),
@@ -99,12 +98,16 @@ def translate(model: str, keywords: Mapping[str, Any], flags: Mapping[str, Flag]
     ours = {name: value for name, value in given.items() if name not in flags}
     ignored, refusals = [], []
     for name, value in given.items():
-        if name in flags and not _asks_for_nothing(flags[name], value, {**given, "model": model}):
+        if name in flags and not _asks_for_nothing(flags[name], value, given):
             if flags[name].outcome == "ignored":
                 ignored.append(flags[name].flag)
             else:
                 refusals.append(_refusal(flags[name], value))
 
+    if str(ours.get("tokenizer", model)) == os.fspath(model):  # as vLLM's own default is
+        ours.pop("tokenizer", None)
+        if ours.get("tokenizer_revision") == ours.get("revision", "main"):
+            del ours["tokenizer_revision"]
     if ours.get("max_model_len") == _AUTO_LENGTH:
         del ours["max_model_len"]
     if (loader := ours.get("load_format")) in (*_SAFETENSORS, *_OTHER_LOADERS):

@@ -110,11 +110,9 @@ _REFUSED = {
     "The KV cache is bf16.": "kv-cache-dtype=auto|bfloat16 calculate-kv-scales",
     "Weights are used as the checkpoint has them, in bf16 or block FP8.": """
         quantization= quantization-config=""",
-    "The tokenizer is the one in the model's folder, so put its files there.": """
-        tokenizer= tokenizer-mode=auto|hf|slow tokenizer-revision=""",
-    "The configuration is the model's config.json, so edit a copy of its folder.": """
-        config-format=auto|hf disable-sliding-window hf-config-path= hf-overrides= rope-scaling=
-        rope-theta=""",
+    "Only Hugging Face's tokenizer files are read.": "tokenizer-mode=auto|hf|slow",
+    "The configuration is the model's config.json. Change it with `--hf-overrides`.": """
+        config-format=auto|hf disable-sliding-window hf-config-path= rope-scaling= rope-theta=""",
     "Set `HF_TOKEN` instead.": "hf-token=true",
     "Models only generate text.": """
         convert=auto|none diffusion-config= enable-mm-embeds enable-prompt-embeds io-processor-plugin=

@@ -16,7 +16,14 @@ from samebits.cluster.receipts.receipt import blank_receipt, scored
 from samebits.cluster.requests.answer import Answer, PromptScores
 from samebits.cluster.requests.defaults import read_defaults
 from samebits.cluster.requests.grammars import build_grammar
-from samebits.cluster.requests.params import SamplingParams, bad_word_ids, cache_salt, kept_tokens, resolve, stop_strings
+from samebits.cluster.requests.params import (
+    SamplingParams,
+    bad_word_ids,
+    cache_salt,
+    kept_tokens,
+    resolve,
+    stop_strings,
+)
 from samebits.cluster.text.chat import ChatTemplate, Message, load_chat_template
 from samebits.cluster.text.tokenizer import Prompt, Tokenizer
 from samebits.errors import RequestError
@@ -39,16 +46,18 @@ class PromptText:
 class Intake:
     """Any thread may call it. `context`, where given, refuses a text far too long without tokenizing it."""
 
-    def __init__(self, folder: Path | None, front: FrontOptions | None = None) -> None:
+    def __init__(
+        self, folder: Path | None, front: FrontOptions | None = None, tokenizer_folder: Path | None = None
+    ) -> None:
         """Without the model's folder there is no tokenizer, and prompts must be token ids."""
         self._front = front = front or FrontOptions()
         self._defaults = read_defaults(folder, front)
         self._default_max_tokens: int | None = self._defaults.pop("max_new_tokens", None)
         self.tokenizer: Tokenizer | None = None
         self.template: ChatTemplate | None = None
-        if folder is not None and not front.skip_tokenizer_init:
-            self.tokenizer = Tokenizer(folder)
-            self.template = load_chat_template(folder, self.tokenizer, front)
+        if (tokenizer_folder := tokenizer_folder or folder) and not front.skip_tokenizer_init:
+            self.tokenizer = Tokenizer(tokenizer_folder)
+            self.template = load_chat_template(tokenizer_folder, self.tokenizer, front)
         if front.tool_call_parser and self.template and not self.template.shows_tools:
             logger.warning(
                 "The chat template never shows the model its tools. Give one with --chat-template."
@@ -133,7 +142,15 @@ class Intake:
             if id(its_params) not in bad_words:
                 bad_words[id(its_params)] = bad_word_ids(its_params, self.tokenizer)
             token_ids = prompt.token_ids
-            samplings = resolve(its_params, len(token_ids), info, grammars[key], self._default_max_tokens, bad_words=bad_words[id(its_params)], seeds=self._seeds)
+            samplings = resolve(
+                its_params,
+                len(token_ids),
+                info,
+                grammars[key],
+                self._default_max_tokens,
+                bad_words=bad_words[id(its_params)],
+                seeds=self._seeds,
+            )
             self._check_logprobs(samplings[0])
             try:
                 check_request(token_ids, samplings[0], info)

@@ -15,7 +15,7 @@ def read_model(options: Options) -> tuple[ModelDescription, Intake]:
         logging.getLogger("samebits").setLevel(level.upper())
     description = describe_model(options.engine)
     check_layout(options.engine, description.spec)
-    intake = Intake(description.folder, options.front)
+    intake = Intake(description.folder, options.front, description.tokenizer_folder)
     if description.tokenizer_json is None and intake.tokenizer:  # it was built from vocab.json
         description = replace(description, tokenizer_json=intake.tokenizer.serialized)
     return description, intake

@@ -21,6 +21,7 @@ class InProcess:
         description, self.intake = read_model(options)
         self._engine = Engine(options.engine, description=description)
         self.info = self._engine.info
+        self._hf_overrides = options.engine.hf_overrides
         self._intact = True  # false once a write of weights has broken off
 
     def run(self, answers: list[Answer], one_finished: Callable[[], object]) -> None:
@@ -46,7 +47,7 @@ class InProcess:
     def update_weights(self, weights: str | os.PathLike[str] | NamedTensors) -> None:
         engine = self._usable_engine()
         if isinstance(weights, str | os.PathLike):
-            engine.stage_weights(checkpoint_at(weights))
+            engine.stage_weights(checkpoint_at(weights).under(self._hf_overrides))
         else:
             engine.stage_weights(dict(on_host(weights)))
         with _deferred_interrupt():

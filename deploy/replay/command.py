@@ -119,7 +119,7 @@ def _fitted(options: Options, receipts: list[Receipt]) -> Options:
     """In the receipts' mode, with a context that holds the longest, and a tokenizer if the model has one."""
     model = describe_model(options.engine)
     longest = min(max(_SHORTEST_CONTEXT, *map(verification.length, receipts)), model.spec.max_positions)
-    no_text = options.front.skip_tokenizer_init or not has_tokenizer(model.folder)
+    no_text = options.front.skip_tokenizer_init or not has_tokenizer(model.tokenizer_folder)
     return options._replace(
         engine=replace(
             options.engine,

@@ -24,7 +24,8 @@ CALLERS = {
         | {"distributed_executor_backend": "external_launcher", "trust_remote_code": False},
     ),
     "verl": (
-        {"load_format": "dummy", "tensor_parallel_size": 2, "override_generation_config": '{"top_k": -1}'} | {"seed": 0},
+        {"load_format": "dummy", "tensor_parallel_size": 2, "override_generation_config": '{"top_k": -1}'}
+        | {"seed": 0},
         {"dtype": "bfloat16", "distributed_executor_backend": "mp", "worker_extension_cls": "verl.Worker"}
         | {
             "enable_chunked_prefill": True,
@@ -68,8 +69,8 @@ def test_all_that_is_not_implemented_is_named_in_one_message():
     refused = {
         "dtype": "float16",
         "seed": -1,
-        "tokenizer": "other",
-        "hf_overrides": {"rope_theta": 1e6},
+        "tokenizer_mode": "mistral",
+        "rope_theta": 1e6,
         "hf_token": "hunter2",
         "distributed_executor_backend": "external_launcher",
         "speculative_config": {"method": "mtp"},

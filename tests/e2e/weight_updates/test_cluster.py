@@ -17,7 +17,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.support.checkpoints import tiny_checkpoint
+from tests.support.checkpoints import edit_config, tiny_checkpoint
 from tests.support.engine import DENSE, EXPERTS, LATENT
 from tests.support.layouts import PARAMS, PROMPTS, Layout, ask, one_rank, serve
 from tests.support.live_streams import LONG, read, with_tokenizer
@@ -306,6 +306,16 @@ def test_a_restart_needs_no_file_but_the_latest_weights_and_logs_no_token(standi
         assert read(server, body).choices == expected
         assert server.log.count("Loading the weights.") == 3
         assert variables["HF_TOKEN"] not in server.log
+
+
+@pytest.mark.slow
+def test_overrides_hold_for_an_update_and_for_a_restart_after_it(standing_ray, tmp_path):
+    later, edited = (checkpoint(DENSE, tmp_path / name, later_tensors(DENSE)) for name in "ab")
+    edit_config(edited, rms_norm_eps=0.01)
+    with start(DENSE, Layout(), standing_ray, "--hf-overrides.rms_norm_eps", "0.01") as server:
+        assert update(server.ready(), later) != one_rank(later)[0].fingerprint
+        kill(server, 0)
+        assert_serves(server, edited, ranks=[0])
 
 
 SCRIPT = """

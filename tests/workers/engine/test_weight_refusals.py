@@ -71,7 +71,7 @@ def test_a_field_that_only_one_side_sets_makes_another_model(monkeypatch):
 
     def update(*windows):
         served, given = (with_new_field(read_spec(folder), "window", default=0, value=x) for x in windows)
-        monkeypatch.setattr(weight_updates, "read_spec", lambda _: given)
+        monkeypatch.setattr(weight_updates, "read_spec", lambda *_: given)
         return weight_updates.matching_folder(served, Checkpoint(str(folder)))
 
     assert update(0, 0) == update(64, 64) == folder
