@@ -34,7 +34,7 @@ for nothing new. A flag that is on neither page is an error.
 - A JSON value may be given key by key, as in `--speculative-config.method ngram`.
 - `--load-format safetensors` and `hf` mean `auto`. So do `fastsafetensors`, `instanttensor` and
   `runai_streamer`, which the log line names.
-- `--served-model-name` takes one name. Several are refused.
+- `--hf-overrides` takes a JSON object, and no function. Its keys replace those at the top of config.json.
 - Flags cannot be abbreviated."""
 _COLUMNS = {"accepted": "why", "ignored": "what they tune, or why", "refused": "why, or what to do instead"}
 
