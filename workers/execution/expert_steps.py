@@ -43,6 +43,8 @@ class ExpertSteps(Graphs):
         return super().forward(token_ids, self._key)
 
     def capture(self, rows: int, key: Hashable, *, decoding: bool) -> None:
+        if not self._exchange.can_pad(rows):
+            return
         self._keys[rows, decoding] = key
         self._exchange.begin(rows, rows, padded=True)
         self._forward(self._token_ids[:rows])  # compiles the padded exchange, and makes its connections

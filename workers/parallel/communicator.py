@@ -58,5 +58,10 @@ class Communicator:
         return [json.loads(row.tobytes()) for row in texts.numpy()]
 
 
+def as_words(x: Tensor) -> Tensor:
+    """A new tensor's rows in words of 8 bytes, if they divide so. torch's strided copies go by element."""
+    return x if x.shape[-1] * x.itemsize % 8 else x.view(torch.int64)
+
+
 def _as_bytes(x: Tensor) -> Tensor:
     return x.view(torch.uint8)

@@ -6,12 +6,14 @@ The home rank weights and adds the outputs in slot order, as a single rank would
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from samebits.kernels.interface import NO_EXPERT
-from samebits.workers.parallel.communicator import Communicator
+from samebits.workers.parallel.communicator import Communicator, as_words
+from samebits.workers.parallel.rounds import plan_rounds
 from samebits.workers.parallel.shard import Shard
 
 # This rank's experts: from [rows, hidden] and their numbers here, [rows, slots], to [rows, slots, hidden].
@@ -19,6 +21,9 @@ Experts = Callable[[Tensor, Tensor], Tensor]
 
 # A row's expert ids travel behind it, in a multiple of this many bytes, so that every row stays aligned.
 _ID_BYTES = 32
+# The most bytes of rows in one collective. NVLink moves them in about the time that a host takes to launch a
+# layer, so more padding than this would cost more than a graph saves.
+BUFFER_BYTES = 256 << 20
 
 
 class ExpertSizes(NamedTuple):
@@ -42,26 +47,28 @@ class ExpertExchange:
     ) -> None:
         self._group = group
         self._replica = replica
-        experts = sizes.experts
-        # What this rank needs if every token of the largest step picks as many of its experts as it can.
-        slots = min(sizes.top_k, shard.experts.largest(experts))
-        row_bytes = (2 * sizes.hidden_size + sizes.width) * torch.bfloat16.itemsize
-        self.most_received = group.size * self._home_size(max_rows) * slots
-        self.most_bytes = self.most_received * row_bytes
-        owners, numbers = torch.empty((2, experts), dtype=torch.int32)
-        for rank in range(group.size):
-            held = torch.tensor(shard.experts_on(rank, experts))
-            owners[held], numbers[held] = rank, torch.arange(len(held), dtype=torch.int32)
-        self._owners = owners.long().to(device)
+        experts, self._slots = sizes.experts, sizes.top_k
+        self._buffer_rows = max(BUFFER_BYTES // (sizes.hidden_size * torch.bfloat16.itemsize), group.size)
+        # The most rows that this rank's experts get at once, and the memory for them and their outputs.
+        self.most_received = min(self._group_slots(max_rows), self._buffer_rows)
+        self.most_bytes = self.most_received * (2 * sizes.hidden_size + sizes.width) * torch.bfloat16.itemsize
+        held = [shard.experts_on(rank, experts) for rank in range(group.size)]
+        # Each expert's place when they are listed rank by rank, and each rank's first place.
+        places = torch.tensor([expert for share in held for expert in share]).argsort()
+        self._firsts = np.cumsum([0, *map(len, held)])
+        owners = torch.searchsorted(torch.from_numpy(self._firsts), places, right=True) - 1
+        self._places, self._owners = places.to(device), owners.to(device)
         # Each expert's number on this rank. Indexing by NO_EXPERT reads the extra, last entry.
-        numbers = functional.pad(
-            numbers.masked_fill(owners != group.index, NO_EXPERT), (0, 1), value=NO_EXPERT
-        )
-        self._numbers_here = numbers.to(device)
-        self._ranks = torch.arange(group.size, device=device)
+        numbers = (places - self._firsts[group.index]).masked_fill(owners != group.index, NO_EXPERT)
+        self._numbers_here = functional.pad(numbers, (0, 1), value=NO_EXPERT).int().to(device)
+        self._arrival_order = torch.arange(len(held[group.index])).repeat(group.size).int().to(device)
         self._is_padding = torch.ones((max_rows, 1), dtype=torch.bool, device=device)
         self._home_tokens = 0
         self._padded = False
+
+    def can_pad(self, rows: int) -> bool:
+        """Whether the buffer has room to answer every slot of a step of so many rows on every replica."""
+        return self._group_slots(rows) <= self._buffer_rows
 
     def begin(self, tokens: int, rows: int, *, padded: bool) -> None:
         """Only `padded` steps can run in a graph. They need the same `rows` on every rank."""
@@ -87,6 +94,9 @@ class ExpertExchange:
     def _home_size(self, rows: int) -> int:
         return -(-rows // self._replica.size)
 
+    def _group_slots(self, rows: int) -> int:
+        return self._group.size * self._home_size(rows) * self._slots
+
     def _dispatch_padded(self, home: Tensor, expert_ids: Tensor, experts: Experts) -> Tensor:
         """Shapes cannot follow the routing, so every rank gets every row, with room to answer each slot."""
         rows, slots = expert_ids.shape
@@ -98,31 +108,37 @@ class ExpertExchange:
         return answers.flatten(0, 1).index_select(0, places).view(rows, slots, -1)
 
     def _dispatch_exact(self, home: Tensor, expert_ids: Tensor, experts: Experts) -> Tensor:
-        """One row for each slot. The host must know how many go where, so this waits for the device."""
-        rows, slots = expert_ids.shape
-        ids = expert_ids[: self._home_tokens].flatten()
-        owners, order = self._owners[ids].sort(stable=True)
-        counts = (owners == self._ranks[:, None]).sum(1)
-        sent, due = torch.stack([counts, self._group.all_to_all(counts)]).tolist()
-        arrived = self._group.all_to_all(_pack(home[order // slots], ids[order, None]), sent, due)
-        if len(arrived):
-            received, ids = _unpack(arrived, home, 1)
-            outputs = experts(received, self._numbers_here[ids]).flatten(0, 1)
-        else:
-            outputs = home[:0]
-        answers = self._group.all_to_all(outputs, due, sent)
-        return (
-            home.new_zeros((rows * slots, home.shape[1])).index_copy_(0, order, answers).view(rows, slots, -1)
-        )
+        """One row for each slot. The host must know how many go where, so this waits for the device once."""
+        group, (rows, slots) = self._group, expert_ids.shape
+        # By expert, so that a round needs the weights of only some, and the counts tell each row's expert.
+        places, order = self._places[expert_ids[: self._home_tokens].flatten()].sort(stable=True)
+        counts = group.gather(torch.zeros_like(self._places).scatter_add_(0, places, torch.ones_like(places)))
+        counts_here = counts[:, self._firsts[group.index] : self._firsts[group.index + 1]].flatten()
+        answers = home.new_empty((rows * slots, home.shape[1]))
+        answers[len(order) :].zero_()
+
+        between_ranks = np.add.reduceat(counts.cpu().numpy(), self._firsts[:-1], axis=1)
+        arrivals = int(between_ranks[:, group.index].sum())
+        numbers = self._arrival_order.repeat_interleave(counts_here, output_size=arrivals)
+        for sent, due in plan_rounds(between_ranks, group.index, self._buffer_rows):
+            chosen = torch.cat([order[run] for run in sent])
+            sent_rows, due_rows = ([run.stop - run.start for run in runs] for runs in (sent, due))
+            # One name, so that each buffer is freed once the next is made.
+            x = group.all_to_all(home.index_select(0, chosen // slots), sent_rows, due_rows)
+            if len(x):
+                x = experts(x, torch.cat([numbers[run] for run in due])[:, None]).flatten(0, 1)
+            x = group.all_to_all(x, due_rows, sent_rows)
+            as_words(answers).index_copy_(0, chosen, as_words(x))
+            del x
+        return answers.view(rows, slots, -1)
 
 
 def _pack(x: Tensor, ids: Tensor) -> Tensor:
     width, id_bytes = x.shape[1] * x.itemsize, ids.shape[1] * ids.itemsize
     size = width + id_bytes + -id_bytes % _ID_BYTES
     packed = torch.zeros((len(x), size), dtype=torch.uint8, device=x.device)
-    if len(x):
-        packed[:, :width].view(x.dtype).copy_(x)
-        packed[:, width : width + id_bytes].view(ids.dtype).copy_(ids)
+    packed[:, :width].view(x.dtype).copy_(x)
+    packed[:, width : width + id_bytes].view(ids.dtype).copy_(ids)
     return packed
 
 

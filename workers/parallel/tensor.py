@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from samebits.kernels.interface import DecoderKernels, Matrix
-from samebits.workers.parallel.communicator import Communicator
+from samebits.workers.parallel.communicator import Communicator, as_words
 from samebits.workers.parallel.shard import Share
 from samebits.workers.parallel.symmetric import SymmetricSum
 
@@ -62,7 +62,7 @@ class TensorParallel:
             self.group.add_(faults[:rows])
 
     def _side_by_side(self, x: Tensor) -> Tensor:
-        return self.group.gather(x).movedim(0, -2).contiguous().flatten(-2)
+        return as_words(self.group.gather(x)).movedim(0, -2).contiguous().flatten(-2).view(x.dtype)
 
 
 ALONE = TensorParallel()

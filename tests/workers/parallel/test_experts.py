@@ -11,6 +11,7 @@ import torch
 
 from samebits.workers.execution.lockstep import Lockstep
 from samebits.workers.models.decoder import Experts
+from samebits.workers.parallel import experts
 from samebits.workers.parallel.communicator import Communicator
 from samebits.workers.scheduling.batch import Batch
 from tests.support.engine import EXPERTS, LATENT
@@ -29,9 +30,9 @@ def watching(pad):
         steps.append((len(batch.token_ids), len(batch.sequences)))
         agree(lockstep, batch, **options)
 
-    def watched_run(experts, kernels, x, expert_ids):
+    def watched_run(here, kernels, x, expert_ids):
         used.update(expert_ids[expert_ids >= 0].tolist())
-        return run(experts, kernels, x, expert_ids)
+        return run(here, kernels, x, expert_ids)
 
     def prepare(engine):
         if pad:
@@ -79,6 +80,31 @@ def test_every_token_may_go_to_one_expert(rank_pool, pad, tmp_path):
     with serving(rank_pool, LATENT, pad, model=model) as front:
         assert front.run(REQUESTS, REQUESTS) == [expected, expected]
     assert [used for _, used in front.findings] == [set(), {13 - 8}]
+
+
+@contextmanager
+def with_a_buffer_of_40_rows():
+    """Finds the graphs' rows, and the most rows that this rank's experts got at once."""
+    most, run = [0], Experts.__call__
+
+    def watched_run(here, kernels, x, expert_ids):
+        most[0] = max(most[0], expert_ids.numel())
+        return run(here, kernels, x, expert_ids)
+
+    def prepare(engine):
+        pad_steps(engine, most_rows=16)
+        return {rows for rows, _ in engine.runner.graphs._graphs}, most
+
+    with patch.object(experts, "BUFFER_BYTES", 40 * 256 * 2), patch.object(Experts, "__call__", watched_run):
+        yield prepare
+
+
+def test_steps_too_large_for_the_buffer_get_no_graph_and_go_in_rounds(rank_pool):
+    _, expected = reference(EXPERTS)
+    with rank_pool.serving(EXPERTS, dp=2, around=with_a_buffer_of_40_rows) as front:
+        assert front.run(REQUESTS, REQUESTS[:1]) == [expected, expected[:1]]
+    for graph_rows, [most] in front.findings:
+        assert graph_rows == {1, 2, 4} and 32 < most <= 40
 
 
 def test_idle_ranks_spin_no_core_and_listen_on_loopback_alone(rank_pool):
