@@ -1,25 +1,22 @@
-"""`samebits bench`: offline throughput, through `LLM`."""
+"""`samebits bench`: its flags and presets."""
 
 import argparse
-import json
-import logging
-import statistics
-import time
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import get_args
 
-from samebits.deploy.bench.workloads import USUAL, WORKLOADS, throughputs
+from samebits.deploy.bench.report import check_path
+from samebits.deploy.bench.workloads import USUAL, WORKLOADS
 from samebits.errors import StartupError
 from samebits.workers.config import EngineConfig
-
-logger = logging.getLogger(__name__)
+from samebits.workers.parallel.rank_info import LinkName
 
 PRESETS = {
     path.parent.name: path.parent for path in sorted(Path(__file__).parent.glob("presets/*/config.json"))
 }
+# The others are for layouts of several GPUs.
+ONE_GPU_PRESETS = [name for name in PRESETS if not name.startswith(("deepseek-r1", "qwen3-32b"))]
 _BATCHED_TOKENS = 8192
-_ROW = "{:<9}  {:>8}  {:>9}  {:>10}  {:>10}  {}"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,6 +31,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--runs", type=count, default=3, metavar="N", help="report the median of this many (default: 3)")
     add("--json", type=Path, metavar="FILE", help="also write each run's figure, the device and the versions")
+    add("--one-rank", action="store_true", help="rehearse rank 0 of the layout here, with stand-in peers")
+    add("--link", choices=get_args(LinkName), help="what a rehearsal's collectives cost (default: none)")
     add("--skip-tokenizer-init", action="store_true", help="always on: the prompts are token ids")
 
 
@@ -60,67 +59,18 @@ def configure(config: EngineConfig, names: list[str]) -> EngineConfig:
 
 
 def run(config: EngineConfig, args: argparse.Namespace) -> int:
-    from samebits.deploy.bench import machine  # these load torch, which `samebits --help` does without
-    from samebits.deploy.offline.llm import LLM
+    names = list(dict.fromkeys(name for word in args.workloads or [] for name in word)) or None
+    check_path(args.json)
+    if args.link and not args.one_rank:
+        raise StartupError("--link models the link of a rehearsal. Add --one-rank, or leave it out.")
+    model, config = config.model, configure(config, names or list(USUAL))
+    # These load torch, which `samebits --help` does without.
+    if args.one_rank:
+        from samebits.deploy.bench.rehearsal import rehearse
 
-    names = list(dict.fromkeys(name for word in args.workloads or [USUAL] for name in word))
-    if args.json and (args.json.is_dir() or not args.json.parent.is_dir()):
-        raise StartupError(f"--json {args.json} must name a file in a folder that exists.")
-    options = asdict(configure(config, names))
-    start = time.perf_counter()
-    with LLM(**options, skip_tokenizer_init=True) as llm:
-        startup_seconds, info = time.perf_counter() - start, llm.info
-        names = _fitting(names, info.max_model_len, asked=bool(args.workloads))
-        report: dict[str, Any] = {
-            "model": config.model,
-            "device": machine.device_name(info.device),
-            "versions": machine.versions(),
-            "options": options | {"model": config.model},
-            "attention_backend": info.attention_backend,
-            "block_size": info.block_size,
-            "fingerprint": info.fingerprint,
-            "weight_bytes": info.weight_bytes,
-            "startup_seconds": startup_seconds,
-            "workloads": {},
-        }
-        _save(report, args.json)
-        print(
-            f"{config.model} on {report['device']}\n"
-            f"{'invariant' if config.invariant else 'not invariant'}, {info.attention_backend}, "
-            f"{info.weight_bytes / 2**30:.2f} GiB of weights, started in {startup_seconds:.1f} s\n"
-        )
-        print(_ROW.format("workload", "requests", "tokens in", "tokens out", "tokens/s", "runs"), flush=True)
-        for name in names:
-            workload = WORKLOADS[name]
-            runs = throughputs(llm, workload, args.runs)
-            median = statistics.median(runs)
-            each = "  ".join(f"{figure:,.1f}" for figure in runs)
-            requests = (
-                f"{workload.requests}x{workload.samples}" if workload.samples > 1 else workload.requests
-            )
-            sizes = requests, workload.tokens_in, workload.tokens_out
-            print(_ROW.format(name, *sizes, f"{median:,.1f}", each), flush=True)
-            report["workloads"][name] = asdict(workload) | {"tokens_per_second": median, "runs": runs}
-            _save(report, args.json)  # after each row, so that a run that is cut short keeps its figures
+        rehearse(config, model, args.link or "none", names, args.runs, args.json)
+    else:
+        from samebits.deploy.bench.throughput import measure
+
+        measure(config, model, names, args.runs, args.json)
     return 0
-
-
-def _fitting(names: list[str], max_length: int, *, asked: bool) -> list[str]:
-    """A workload that is too long is refused if the user asked for it, and otherwise left out."""
-    fitting = [name for name in names if WORKLOADS[name].length <= max_length]
-    for name in names:
-        if name not in fitting:
-            problem = f"Workload {name} needs {WORKLOADS[name].length} positions, and there are {max_length}."
-            if asked or not fitting:
-                raise StartupError(f"{problem} Raise --max-model-len, or choose other --workloads.")
-            logger.warning("%s It is left out.", problem)
-    return fitting
-
-
-def _save(report: dict[str, Any], path: Path | None) -> None:
-    if path is None:
-        return
-    try:
-        path.write_text(json.dumps(report, indent=2) + "\n", encoding="utf-8")
-    except OSError as error:
-        raise StartupError(f"--json {path} cannot be written: {error.strerror}. Name another file.") from None

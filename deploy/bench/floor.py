@@ -1,6 +1,6 @@
 """What an H100 could reach at best on each preset: `python -m samebits.deploy.bench.floor`."""
 
-from samebits.deploy.bench.command import PRESETS
+from samebits.deploy.bench.command import ONE_GPU_PRESETS, PRESETS
 from samebits.deploy.bench.workloads import USUAL, WORKLOADS, Workload
 from samebits.workers.models.spec import ModelSpec
 from samebits.workers.models.spec_reader import read_spec
@@ -59,8 +59,8 @@ def best_rate(spec: ModelSpec, workload: Workload) -> float:
 def main() -> None:
     names = (*USUAL, "reasoning")
     print(f"{'':16}", *(f"{name:>9}" for name in names))
-    for preset, folder in PRESETS.items():
-        spec = read_spec(folder)
+    for preset in ONE_GPU_PRESETS:
+        spec = read_spec(PRESETS[preset])
         print(f"{preset:16}", *(f"{best_rate(spec, WORKLOADS[name]):9,.0f}" for name in names))
 
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from triton.runtime.errors import OutOfResources
 
-from samebits.deploy.bench.command import PRESETS
+from samebits.deploy.bench.command import ONE_GPU_PRESETS, PRESETS
 from samebits.kernels.attention.base import Capacity, StepLayout
 from samebits.kernels.backends.selector import select
 from samebits.kernels.cuda.candidates import candidates
@@ -175,8 +175,8 @@ def _time(
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Measure matrix tiles and rewrite their table.")
-    parser.add_argument("presets", nargs="*", metavar="PRESET", help=f"default: {', '.join(PRESETS)}")
-    presets = parser.parse_args().presets or PRESETS
+    parser.add_argument("presets", nargs="*", metavar="PRESET", help=f"default: {', '.join(ONE_GPU_PRESETS)}")
+    presets = parser.parse_args().presets or ONE_GPU_PRESETS
     if unknown := [name for name in presets if name not in PRESETS]:
         parser.error(f"there is no preset {unknown[0]}. Choose from {', '.join(PRESETS)}.")
     if not torch.cuda.is_available():

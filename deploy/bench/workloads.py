@@ -1,15 +1,20 @@
 """What the benchmark sends, and how one call is timed."""
 
+import logging
 import random
 import time
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from samebits.cluster.requests.params import SamplingParams
-from samebits.errors import SamebitsError
+from samebits.errors import SamebitsError, StartupError
 
 if TYPE_CHECKING:
     from samebits.deploy.offline.llm import LLM
+
+logger = logging.getLogger(__name__)
+
+ENDED_EARLY = "A request ended early, so this run has no valid figure. The log says why."
 
 
 @dataclass(frozen=True)
@@ -27,6 +32,15 @@ class Workload:
     @property
     def answers(self) -> int:
         return self.requests * self.samples
+
+    @property
+    def sizes(self) -> tuple[str, int, int]:
+        """As a table shows them."""
+        requests = f"{self.requests}x{self.samples}" if self.samples > 1 else str(self.requests)
+        return requests, self.tokens_in, self.tokens_out
+
+    def warm_up(self) -> "Workload":
+        return replace(self, tokens_in=min(self.tokens_in, 64), tokens_out=4)
 
     def prompts(self, vocab_size: int) -> list[list[int]]:
         """New ones each time, so that the prefix cache never hits."""
@@ -54,6 +68,19 @@ WORKLOADS = {
 USUAL = ("burst", "chat", "single", "long", "rollout")
 
 
+def fitting(asked: list[str] | None, max_length: int) -> list[str]:
+    """A workload that is too long is refused if the user asked for it, and otherwise left out."""
+    names = asked or USUAL
+    short = [name for name in names if WORKLOADS[name].length <= max_length]
+    for name in names:
+        if name not in short:
+            problem = f"Workload {name} needs {WORKLOADS[name].length} positions, and there are {max_length}."
+            if asked or not short:
+                raise StartupError(f"{problem} Raise --max-model-len, or choose other --workloads.")
+            logger.warning("%s It is left out.", problem)
+    return short
+
+
 def seconds(llm: "LLM", workload: Workload) -> float:
     """The wall time of one whole call, prefill included."""
     prompts = [{"prompt_token_ids": prompt} for prompt in workload.prompts(llm.info.vocab_size)]
@@ -62,11 +89,11 @@ def seconds(llm: "LLM", workload: Workload) -> float:
     results = llm.generate(prompts, params, use_tqdm=False)
     elapsed = time.perf_counter() - start
     if any(len(each.token_ids) != workload.tokens_out for result in results for each in result.outputs):
-        raise SamebitsError("A request ended early, so this run has no valid figure. The log says why.")
+        raise SamebitsError(ENDED_EARLY)
     return elapsed
 
 
 def throughputs(llm: "LLM", workload: Workload, runs: int) -> list[float]:
     """Output tokens a second in each run, after a short warm-up."""
-    seconds(llm, replace(workload, tokens_in=min(workload.tokens_in, 64), tokens_out=4))
+    seconds(llm, workload.warm_up())
     return [workload.answers * workload.tokens_out / seconds(llm, workload) for _ in range(runs)]

@@ -39,7 +39,7 @@ class Communicator:
                 "Under invariance no float is added across ranks: the sum would follow the layout."
             )
         if self.size > 1:
-            distributed.all_reduce(x, group=self.handle)
+            self._all_reduce(x)
         return x
 
     def broadcast_(self, x: Tensor) -> Tensor:
@@ -56,6 +56,9 @@ class Communicator:
         longest = int(self.gather(torch.tensor([len(text)])).max())
         texts = self.gather(torch.frombuffer(bytearray(text.ljust(longest)), dtype=torch.uint8))
         return [json.loads(row.tobytes()) for row in texts.numpy()]
+
+    def _all_reduce(self, x: Tensor) -> None:
+        distributed.all_reduce(x, group=self.handle)
 
 
 def as_words(x: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ from samebits.kernels.interface import NO_EXPERT
 from samebits.workers.parallel.communicator import Communicator, as_words
 from samebits.workers.parallel.rounds import plan_rounds
 from samebits.workers.parallel.shard import Shard
+from samebits.workers.parallel.stand_ins import StandInRouting, StandIns
 
 # This rank's experts: from [rows, hidden] and their numbers here, [rows, slots], to [rows, slots, hidden].
 Experts = Callable[[Tensor, Tensor], Tensor]
@@ -65,6 +66,11 @@ class ExpertExchange:
         self._is_padding = torch.ones((max_rows, 1), dtype=torch.bool, device=device)
         self._home_tokens = 0
         self._padded = False
+        self._stand_ins = None
+        if isinstance(group, StandIns):
+            self._stand_ins = StandInRouting(
+                group.size, replica.size, experts, sizes.top_k, self._home_size(max_rows), device
+            )
 
     def can_pad(self, rows: int) -> bool:
         """Whether the buffer has room to answer every slot of a step of so many rows on every replica."""
@@ -77,6 +83,8 @@ class ExpertExchange:
         self._padded = padded
         if padded:
             self._is_padding[:size].fill_(True)[: self._home_tokens].fill_(False)
+        if self._stand_ins:
+            self._stand_ins.begin(tokens, size, padded=padded)
 
     def home_rows(self, x: Tensor) -> Tensor:
         """This rank's share of its replica's rows, padded to the size of the others'."""
@@ -102,6 +110,8 @@ class ExpertExchange:
         rows, slots = expert_ids.shape
         wanted = expert_ids.masked_fill(self._is_padding[:rows], NO_EXPERT)
         received, ids = _unpack(self._group.gather(_pack(home, wanted)).flatten(0, 1), home, slots)
+        if self._stand_ins:
+            self._stand_ins.replace_ids_(ids)
         answers = self._group.all_to_all(experts(received, self._numbers_here[ids]))
         places = torch.arange(rows * slots, device=home.device)
         places = places.add(self._owners[expert_ids].flatten(), alpha=rows * slots)
@@ -113,6 +123,8 @@ class ExpertExchange:
         # By expert, so that a round needs the weights of only some, and the counts tell each row's expert.
         places, order = self._places[expert_ids[: self._home_tokens].flatten()].sort(stable=True)
         counts = group.gather(torch.zeros_like(self._places).scatter_add_(0, places, torch.ones_like(places)))
+        if self._stand_ins:
+            self._stand_ins.replace_counts_(counts)
         counts_here = counts[:, self._firsts[group.index] : self._firsts[group.index + 1]].flatten()
         answers = home.new_empty((rows * slots, home.shape[1]))
         answers[len(order) :].zero_()

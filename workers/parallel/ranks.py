@@ -19,8 +19,10 @@ from samebits.workers.messages import AllReduce
 from samebits.workers.parallel.communicator import Communicator
 from samebits.workers.parallel.draws import LeaderDraws
 from samebits.workers.parallel.layout import group_size, rank_in_group, shard_of
+from samebits.workers.parallel.link import Link
 from samebits.workers.parallel.network import rendezvous
 from samebits.workers.parallel.rank_info import RankInfo
+from samebits.workers.parallel.stand_ins import StandIns, StandInTensorParallel
 from samebits.workers.parallel.symmetric import open_symmetric_sum
 from samebits.workers.parallel.tensor import TensorParallel
 from samebits.workers.progress import progress
@@ -45,10 +47,13 @@ class Ranks:
         self.logs_for_cluster = rank_info is None or rank_info.dp_rank == rank_info.tp_rank == 0
         self._invariant = config.invariant
         self._groups: list[Communicator] = []
+        self._rehearsal = rank_info.rehearsal if rank_info else None
 
         # The whole group and this rank's replica, on the host.
         self.everyone = Communicator(invariant=config.invariant)
-        if rank_info is not None and size > 1:
+        if self._rehearsal:
+            self.everyone = self._stand_ins(size, "gloo")
+        elif rank_info is not None and size > 1:
             progress.begin("Connecting the ranks")
             rank = rank_in_group(config, rank_info)
             store = rendezvous(rank_info, rank, size)
@@ -63,14 +68,14 @@ class Ranks:
 
         # The same two, for tensors on the device.
         self.experts, replica_on_device = self.everyone, self.replica
-        if self.device.type == "cuda":
+        if self.device.type == "cuda" or self._rehearsal:
             replica_on_device = self._divide(replica_size, "nccl")
             self.experts = replica_on_device if size == replica_size else self._divide(size, "nccl")
         self.tensor = self._tensor_parallel(replica_on_device)
 
         # How many ranks draw on this device's memory.
         self.tenants = 1
-        if self.device.type == "cpu":
+        if self.device.type == "cpu" and not self._rehearsal:
             self.tenants = self.everyone.gather_json(host := socket.gethostname()).count(host)
         elif rank_info is not None and rank_info.shares_gpu:
             self.tenants = replica_size * config.data_parallel_size
@@ -123,6 +128,8 @@ class Ranks:
         """Divide the group into runs of `size` ranks, and return this rank's."""
         if size == 1:
             return Communicator(invariant=self._invariant)
+        if self._rehearsal:
+            return self._stand_ins(size, backend)
         runs = [list(range(first, first + size)) for first in range(0, self.everyone.size, size)]
         # Without `device_id`, torch 2.15 and later choose NCCL's GPU by LOCAL_RANK or by the rank.
         device = self.device if backend == "nccl" else None
@@ -130,7 +137,15 @@ class Ranks:
         handles = [distributed.new_group(run, timeout, backend, device_id=device) for run in runs]
         return self._adopt(handles[self.everyone.index // size])
 
+    def _stand_ins(self, size: int, backend: str) -> Communicator:
+        """The link is between devices. What the hosts tell each other takes no time."""
+        assert self._rehearsal is not None
+        link = Link(self._rehearsal, self.device) if backend == "nccl" else Link("none", torch.device("cpu"))
+        return StandIns(size, link, invariant=self._invariant)
+
     def _tensor_parallel(self, group: Communicator) -> TensorParallel:
+        if self._rehearsal and group.size > 1:
+            return StandInTensorParallel(group, self.shard.partial_sums)
         asked = self.everyone.gather_json(os.environ.get(_SYMMETRIC_MEMORY))
         if self._invariant and "1" in asked and self.logs_for_cluster:
             logger.warning(

@@ -1,13 +1,13 @@
 import json
 import statistics
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
 from samebits.deploy.bench import against_transformers
 from samebits.deploy.bench.command import PRESETS, configure
-from samebits.deploy.bench.workloads import USUAL, WORKLOADS, Workload
-from samebits.deploy.cli.commands import main
+from samebits.deploy.bench.workloads import USUAL, WORKLOADS
 from samebits.workers.config import EngineConfig
 from samebits.workers.engine import Engine
 from samebits.workers.models.spec_reader import read_spec
@@ -15,14 +15,8 @@ from tests.support.checkpoints import FAMILIES, tiny_checkpoint
 
 
 @pytest.fixture
-def bench(monkeypatch):
-    """Runs the command on a tiny model, with workloads to match."""
-    monkeypatch.setattr("samebits.deploy.cli.commands._log_to_stderr", lambda: None)
-    small = [(5, 4, 6), (3, 40, 5), (1, 20, 8), (2, 90, 5), (2, 70, 4, False, 3)]
-    for name, workload in zip(USUAL, small, strict=True):
-        monkeypatch.setitem(WORKLOADS, name, Workload(*workload))
-    model = str(tiny_checkpoint(FAMILIES[0]))
-    return lambda *flags: main(["bench", model, "--device", "cpu", "--no-invariant", *map(str, flags)])
+def bench(bench_on):
+    return partial(bench_on, FAMILIES[0], "--no-invariant")
 
 
 def test_the_table_and_the_file_agree(bench, tmp_path, capsys):
@@ -89,6 +83,9 @@ def test_presets_are_models_that_can_be_served():
         "qwen3-8b-fp8": (False, False, True),
         "qwen3-30b-a3b": (True, False, False),
         "deepseek-v2-lite": (True, True, False),
+        "qwen3-32b": (False, False, False),
+        "deepseek-r1": (True, True, True),
+        "deepseek-r1-12": (True, True, True),
     }
 
 

@@ -1,0 +1,1 @@
+"""Kernels for the traffic between ranks. They compute nothing."""

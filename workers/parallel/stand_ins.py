@@ -1,0 +1,106 @@
+"""Stand-ins for the peers of rank 0, so that one device can rehearse a layout.
+
+A step has its true shapes and kernels. Its values are finite and varied, but they are not the model's.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from samebits.kernels.interface import NO_EXPERT, DecoderKernels, Matrix
+from samebits.workers.parallel.communicator import Communicator, as_words
+from samebits.workers.parallel.link import Link
+from samebits.workers.parallel.tensor import TensorParallel
+
+_NOISE_ROWS = 64
+_DISTINCT_ROUTES = 4096
+
+
+class StandIns(Communicator):
+    """Rank 0 of `size`, whose peers say whatever it says."""
+
+    def __init__(self, size: int, link: Link, *, invariant: bool = True) -> None:
+        super().__init__(invariant=invariant)
+        self.size, self._link = size, link
+        self._noise: dict[int, Tensor] = {}  # by width
+
+    def gather(self, x: Tensor) -> Tensor:
+        with self._link.transfer(x.nbytes * (self.size - 1)):
+            gathered = x.new_empty((self.size, *x.shape))
+            own = x.contiguous().view(-1)
+            if own.data_ptr() % 8:
+                return gathered.copy_(x)
+            as_words(gathered.view(self.size, -1)).copy_(as_words(own))
+            return gathered
+
+    def all_to_all(self, x: Tensor, sent: list[int] | None = None, due: list[int] | None = None) -> Tensor:
+        """The peers' rows are noise. This rank's own would not do: those of unused slots are undefined."""
+        rows, own = (len(x), len(x) // self.size) if due is None else (sum(due), due[0])
+        width = x.shape[1:].numel()
+        if width not in self._noise:  # in an eager step, since one comes before every capture
+            generator = torch.Generator().manual_seed(0)
+            self._noise[width] = torch.randn((_NOISE_ROWS, width), generator=generator).to(x)
+        with self._link.transfer(max(rows - own, len(x) - own) * width * x.itemsize):
+            filled = x.new_empty((-(-rows // _NOISE_ROWS), _NOISE_ROWS, width))
+            as_words(filled).copy_(as_words(self._noise[width]))
+            received = filled.flatten(0, 1)[:rows].unflatten(1, x.shape[1:])
+            received[:own].copy_(x[:own])
+            return received
+
+    def _all_reduce(self, x: Tensor) -> None:
+        with self._link.transfer(2 * x.nbytes * (self.size - 1) // self.size):
+            pass
+
+    def broadcast_(self, x: Tensor) -> Tensor:
+        with self._link.transfer(x.nbytes):
+            return x
+
+
+class StandInTensorParallel(TensorParallel):
+    def embed(
+        self, kernels: DecoderKernels[Any], table: Matrix, token_ids: Tensor, vocabulary: int
+    ) -> Tensor:
+        """The peers' tokens get rows of this rank's. As zeros they would all pick the same experts."""
+        return super().embed(kernels, table, token_ids % table.rows, vocabulary)
+
+
+class StandInRouting:
+    """The experts that the peers' tokens pick: evenly, and whatever this rank's tokens pick.
+
+    Every replica has as many tokens as this one, and divides them among its ranks in the same way.
+    """
+
+    def __init__(
+        self, ranks: int, replica_size: int, experts: int, slots: int, home_rows: int, device: torch.device
+    ) -> None:
+        self._experts, self._slots = experts, slots
+        self._rng = np.random.default_rng(0)
+        routes = self._rng.random((_DISTINCT_ROUTES, experts)).argsort(1)[:, :slots]
+        routes = routes[self._rng.integers(_DISTINCT_ROUTES, size=(ranks - 1) * home_rows + _DISTINCT_ROUTES)]
+        self._routes = torch.tensor(routes, dtype=torch.int32, device=device)
+        self._places = np.arange(1, ranks) % replica_size  # of each peer in its replica
+        self._peer_tokens = np.zeros(ranks - 1, np.int64)
+        self._is_padding = torch.ones((ranks - 1, home_rows, 1), dtype=torch.bool, device=device)
+        self._places_on_device = torch.tensor(self._places, device=device)[:, None]
+        self._rows = torch.arange(home_rows, device=device)
+
+    def begin(self, tokens: int, home_rows: int, *, padded: bool) -> None:
+        self._peer_tokens = (tokens - self._places * home_rows).clip(0, home_rows)
+        if padded:
+            rows = self._rows[:home_rows].add(self._places_on_device, alpha=home_rows)
+            self._is_padding[:, :home_rows, 0] = rows >= tokens
+            # A graph always reads the same routes, so these change in place.
+            self._routes.add_(int(self._rng.integers(self._experts))).remainder_(self._experts)
+
+    def replace_ids_(self, expert_ids: Tensor) -> None:
+        """In the gathered [ranks * rows, slots] of a padded step."""
+        peers = expert_ids.unflatten(0, (len(self._places) + 1, -1))[1:]
+        routes = self._routes[int(self._rng.integers(_DISTINCT_ROUTES)) :][: peers.shape[:2].numel()]
+        peers.copy_(routes.view(peers.shape)).masked_fill_(self._is_padding[:, : peers.shape[1]], NO_EXPERT)
+
+    def replace_counts_(self, counts: Tensor) -> None:
+        """In the gathered [ranks, experts] of an eager step."""
+        drawn = self._rng.binomial(self._peer_tokens[:, None], self._slots / self._experts, counts[1:].shape)
+        counts[1:].copy_(torch.from_numpy(drawn), non_blocking=True)
