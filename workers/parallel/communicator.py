@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, distributed
 
+from samebits.workers.parallel.peer_buffers import SymmetricScatter
+
 # torch 2.13 renamed it.
 _all_gather = getattr(distributed, "all_gather_single", distributed.all_gather_into_tensor)
 
@@ -17,6 +19,7 @@ class Communicator:
         self.handle = handle
         self.index, self.size = (0, 1) if handle is None else (handle.rank(), handle.size())
         self._invariant = invariant
+        self.scatter: SymmetricScatter | None = None  # if the ranks can write to each other's memory
 
     def gather(self, x: Tensor) -> Tensor:
         """[ranks, *x.shape]."""

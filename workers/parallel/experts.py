@@ -112,7 +112,13 @@ class ExpertExchange:
         received, ids = _unpack(self._group.gather(_pack(home, wanted)).flatten(0, 1), home, slots)
         if self._stand_ins:
             self._stand_ins.replace_ids_(ids)
-        answers = self._group.all_to_all(experts(received, self._numbers_here[ids]))
+        numbers, size = self._numbers_here[ids], self._group.size
+        outputs = experts(received, numbers)
+        if (scatter := self._group.scatter) and scatter.takes(outputs):
+            # The next layer's gather comes after these are read, and before a peer can write again.
+            answers = scatter.deliver(outputs.view(size, rows * slots, -1), numbers.view(size, -1))
+            return answers.view(rows, slots, -1)
+        answers = self._group.all_to_all(outputs)
         places = torch.arange(rows * slots, device=home.device)
         places = places.add(self._owners[expert_ids].flatten(), alpha=rows * slots)
         return answers.flatten(0, 1).index_select(0, places).view(rows, slots, -1)

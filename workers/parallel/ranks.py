@@ -5,6 +5,7 @@ import os
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
@@ -16,13 +17,15 @@ from samebits.kernels.interface import KernelSet
 from samebits.kernels.sets import kernel_set
 from samebits.workers.config import EngineConfig
 from samebits.workers.messages import AllReduce
+from samebits.workers.parallel import peer_mapping
 from samebits.workers.parallel.communicator import Communicator
 from samebits.workers.parallel.draws import LeaderDraws
 from samebits.workers.parallel.layout import group_size, rank_in_group, shard_of
 from samebits.workers.parallel.link import Link
 from samebits.workers.parallel.network import rendezvous
+from samebits.workers.parallel.peer_buffers import PeerBuffers, SymmetricGather, SymmetricScatter
 from samebits.workers.parallel.rank_info import RankInfo
-from samebits.workers.parallel.stand_ins import StandIns, StandInTensorParallel
+from samebits.workers.parallel.stand_ins import StandInBuffers, StandIns, StandInTensorParallel
 from samebits.workers.parallel.symmetric import open_symmetric_sum
 from samebits.workers.parallel.tensor import TensorParallel
 from samebits.workers.progress import progress
@@ -72,6 +75,12 @@ class Ranks:
             replica_on_device = self._divide(replica_size, "nccl")
             self.experts = replica_on_device if size == replica_size else self._divide(size, "nccl")
         self.tensor = self._tensor_parallel(replica_on_device)
+        if config.gather == "symm_mem":
+            try:
+                self._use_peer_buffers()
+            except StartupError:
+                self.close(in_collective=True)  # after a timeout, the GPU answers no call
+                raise
 
         # How many ranks draw on this device's memory.
         self.tenants = 1
@@ -156,6 +165,26 @@ class Ranks:
         if self.shard.partial_sums and self.device.type == "cuda" and "0" not in asked:
             return TensorParallel(group, True, open_symmetric_sum(self.replica, self.device))
         return TensorParallel(group, self.shard.partial_sums)
+
+    def _use_peer_buffers(self) -> None:
+        possible = self._rehearsal or peer_mapping.can_map(self.device)
+        if possible and self.replica.size > 1 and not self.tensor.partial_sums:
+            with self.together():
+                gather = SymmetricGather(self._peer_buffers(self.replica, self.tensor.group))
+            self.tensor = replace(self.tensor, symmetric_gather=gather)
+        if possible and self.shard.spreads_experts and peer_mapping.on_one_host(self.everyone):
+            self.experts.scatter = SymmetricScatter(self._peer_buffers(self.everyone, self.experts))
+        if not (self.tensor.symmetric_gather or self.experts.scatter) and self.logs_for_cluster:
+            logger.warning(
+                "--gather symm_mem has no effect here. It is for GPUs of one host, with EP or with TP under "
+                "invariance."
+            )
+
+    def _peer_buffers(self, hosts: Communicator, devices: Communicator) -> PeerBuffers:
+        if self._rehearsal:
+            return StandInBuffers(hosts.size, Link(self._rehearsal, self.device), self.device)
+        progress.begin("Checking symmetric memory against NCCL")
+        return peer_mapping.open_buffers(hosts, devices, self.device)
 
 
 def _choose_device(name: str | None, rank_info: RankInfo | None) -> torch.device:

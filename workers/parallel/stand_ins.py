@@ -12,6 +12,7 @@ from torch import Tensor
 from samebits.kernels.interface import NO_EXPERT, DecoderKernels, Matrix
 from samebits.workers.parallel.communicator import Communicator, as_words
 from samebits.workers.parallel.link import Link
+from samebits.workers.parallel.peer_buffers import BUFFER_BYTES, PeerBuffers
 from samebits.workers.parallel.tensor import TensorParallel
 
 _NOISE_ROWS = 64
@@ -56,6 +57,26 @@ class StandIns(Communicator):
     def broadcast_(self, x: Tensor) -> Tensor:
         with self._link.transfer(x.nbytes):
             return x
+
+
+class StandInBuffers(PeerBuffers):
+    """What this rank would write to its peers, it writes where theirs would arrive."""
+
+    def __init__(self, size: int, link: Link, device: torch.device) -> None:
+        super().__init__(torch.zeros(BUFFER_BYTES, dtype=torch.uint8, device=device), 0, size)
+        self._link = link
+
+    def write(self, x: Tensor, start: int, stride: int, wanted: Tensor | None = None) -> None:
+        rows, x = x.shape[-2], as_words(x.contiguous())
+        target = self.own[start : start + rows * stride].view(x.dtype).view(rows, -1, x.shape[-1])
+        with self._link.transfer(target.nbytes * (self.size - 1) // self.size, direct=True):
+            if wanted is None:
+                target.copy_(x[:, None])
+            else:  # the others keep an earlier answer, which is finite
+                torch.where(wanted[0, :, None] >= 0, x[0], target[:, 0], out=target[:, 0])
+
+    def barrier(self) -> None:
+        """Its time is part of the write's."""
 
 
 class StandInTensorParallel(TensorParallel):

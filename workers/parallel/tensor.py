@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from samebits.kernels.interface import DecoderKernels, Matrix
 from samebits.workers.parallel.communicator import Communicator, as_words
+from samebits.workers.parallel.peer_buffers import SymmetricGather
 from samebits.workers.parallel.shard import Share
 from samebits.workers.parallel.symmetric import SymmetricSum
 
@@ -19,11 +20,15 @@ class TensorParallel:
 
     Under invariance both are gathers, so each output is one rank's whole dot product, as on a single rank.
     With `partial_sums`, the last matrix takes this rank's inner columns alone, and `join` adds.
+
+    A forward pass starts with `embed`. Use the result of `widen` or `join` before calling either again: with
+    `symmetric_gather`, the peers may overwrite it from then on.
     """
 
     group: Communicator = field(default_factory=Communicator)
     partial_sums: bool = False
     symmetric: SymmetricSum | None = None
+    symmetric_gather: SymmetricGather | None = None
 
     def widen(self, x: Tensor) -> Tensor:
         return x if self.partial_sums or self.group.size == 1 else self._side_by_side(x)
@@ -40,6 +45,8 @@ class TensorParallel:
     ) -> Tensor:
         if self.group.size == 1:
             return kernels.embed(table, token_ids)
+        if self.symmetric_gather:
+            self.symmetric_gather.begin()
         own = token_ids - Share(self.group.index, self.group.size).of(vocabulary).start
         nearest = own.clamp(0, table.rows - 1)
         rows = kernels.embed(table, nearest).masked_fill((own != nearest)[:, None], 0).contiguous()
@@ -62,6 +69,8 @@ class TensorParallel:
             self.group.add_(faults[:rows])
 
     def _side_by_side(self, x: Tensor) -> Tensor:
+        if self.symmetric_gather and self.symmetric_gather.takes(x):
+            return self.symmetric_gather.side_by_side(x)
         return as_words(self.group.gather(x)).movedim(0, -2).contiguous().flatten(-2).view(x.dtype)
 
 

@@ -111,9 +111,19 @@ def test_the_peers_real_tokens_pick_experts_evenly_whatever_this_rank_picks(
     assert (counts - expected).abs().max() <= 4 * expected**0.5
 
 
+def test_with_symm_mem_a_padded_step_needs_no_all_to_all_and_gathers_the_same_columns():
+    with listing_collectives(StandIns) as prepare, rehearsed(LATENT, 2, 2, gather="symm_mem") as engine:
+        calls = prepare(engine)
+        assert run(engine, REQUESTS[:1])[0].finish_reason == "length"
+        x = torch.arange(48).bfloat16().view(3, 16)
+        assert torch.equal(engine.runner.model.tensor.join(x), torch.cat([x, x], 1))
+    assert {name for name, *_ in calls} == {"gather", "add_"}
+
+
 def test_the_link_passes_through_the_published_figures():
     received = [1, 14 << 10, 448 << 10, 3584 << 10, (3584 << 10) + 350_000_000]
     assert [round(h100_seconds(size) * 1e6) for size in received] == [11, 11, 15, 33, 1033]
+    assert [round(h100_seconds(size, direct=True) * 1e6) for size in received] == [5, 5, 12, 31, 1031]
 
 
 @pytest.mark.parametrize(("name", "charged"), [("none", []), ("h100", [7 * 512, 7 * 64, 9 * 32, 896])])
@@ -128,10 +138,10 @@ def test_the_link_is_charged_for_what_crosses_it(name, charged):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("link", ["none", "h100"])
+@pytest.mark.parametrize(("link", "gather"), [("none", "nccl"), ("h100", "nccl"), ("h100", "symm_mem")])
 @pytest.mark.parametrize(("tp", "dp"), [(2, 1), (2, 2)])
-def test_on_a_gpu_it_replays_graphs_and_every_answer_is_whole(tp, dp, link):
-    with rehearsed(LATENT, tp, dp, "cuda", link) as engine:
+def test_on_a_gpu_it_replays_graphs_and_every_answer_is_whole(tp, dp, link, gather):
+    with rehearsed(LATENT, tp, dp, "cuda", link, gather=gather) as engine:
         assert [answer.finish_reason for answer in run(engine, REQUESTS)] == ["length"] * len(REQUESTS)
         assert engine.stats.graph_replays > 0
 

@@ -1,0 +1,28 @@
+import json
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+
+pytestmark = pytest.mark.slow
+
+
+def without_a_gpu(**variables):
+    command = [sys.executable, "-m", "tests.support.peer_kernels"]
+    return json.loads(subprocess.check_output(command, env=os.environ | variables))
+
+
+def test_each_compiles_once_for_all_sizes_and_the_write_moves_16_bytes_at_a_time():
+    kernels = without_a_gpu()
+    assert [name for name, _ in kernels] == ["_write", "_write", "_note_time", "_wait"]
+    for _, ptx in kernels[:2]:
+        assert set(re.findall(r"st\.global\S*", ptx)) == {"st.global.v4.b32"}
+        assert ptx.index("griddepcontrol.wait") < ptx.index("ld.global")
+    assert all("%globaltimer" in ptx and "griddepcontrol" not in ptx for _, ptx in kernels[2:])
+
+
+def test_in_the_interpreter_the_write_puts_each_byte_where_it_belongs():
+    from_expected, from_nothing = zip(*without_a_gpu(TRITON_INTERPRET="1"), strict=True)
+    assert not any(from_expected) and all(from_nothing)
