@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import get_args
 
+from samebits.deploy.bench.layout_names import layout_name, layout_options
 from samebits.deploy.bench.report import check_path
 from samebits.deploy.bench.workloads import USUAL, WORKLOADS
 from samebits.errors import StartupError
@@ -21,7 +22,8 @@ _BATCHED_TOKENS = 8192
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = f"MODEL may also be a preset, which has random weights: {', '.join(PRESETS)}."
-    add = parser.add_argument_group("benchmark").add_argument
+    group = parser.add_argument_group("benchmark")
+    add, add_mode = group.add_argument, group.add_mutually_exclusive_group().add_argument
     add(
         "--workloads",
         nargs="+",
@@ -31,7 +33,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--runs", type=count, default=3, metavar="N", help="report the median of this many (default: 3)")
     add("--json", type=Path, metavar="FILE", help="also write each run's figure, the device and the versions")
-    add("--one-rank", action="store_true", help="rehearse rank 0 of the layout here, with stand-in peers")
+    add_mode(
+        "--layouts",
+        nargs="*",
+        type=layout_options,
+        metavar="NAME",
+        help="compare the bits of layouts such as tp8 or dp8-ep, and time each (default: all for these GPUs)",
+    )
+    add_mode("--one-rank", action="store_true", help="rehearse rank 0 of the layout, with stand-in peers")
     add("--link", choices=get_args(LinkName), help="what a rehearsal's collectives cost (default: none)")
     add("--skip-tokenizer-init", action="store_true", help="always on: the prompts are token ids")
 
@@ -63,8 +72,17 @@ def run(config: EngineConfig, args: argparse.Namespace) -> int:
     check_path(args.json)
     if args.link and not args.one_rank:
         raise StartupError("--link models the link of a rehearsal. Add --one-rank, or leave it out.")
+    if args.layouts is not None and layout_name(config) != "tp1":
+        raise StartupError(
+            f"--layouts chooses the layouts itself. Leave out the flags for {layout_name(config)}, and give "
+            "that name after --layouts."
+        )
     model, config = config.model, configure(config, names or list(USUAL))
     # These load torch, which `samebits --help` does without.
+    if args.layouts is not None:
+        from samebits.deploy.bench.layouts import compare_layouts
+
+        return 0 if compare_layouts(config, model, args.layouts, names, args.runs, args.json) else 1
     if args.one_rank:
         from samebits.deploy.bench.rehearsal import rehearse
 
