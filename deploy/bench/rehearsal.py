@@ -68,7 +68,8 @@ def rehearse(
             steps = [_step_seconds(engine, intake, workload) for _ in range(runs)]
             rates = [replicas * workload.answers * workload.tokens_out / sum(run) for run in steps]
             rate = statistics.median(rates)
-            usual, longest = (statistics.median(map(pick, steps)) for pick in (statistics.median, max))
+            usual = statistics.median(statistics.median(run) for run in steps)
+            longest = statistics.median(max(run) for run in steps)
             figures = f"{rate:,.1f}", f"{usual * 1e3:.2f}", f"{longest * 1e3:.2f}"
             print(_ROW.format(name, *workload.sizes, *figures), flush=True)
             report["workloads"][name] = asdict(workload) | {

@@ -39,14 +39,14 @@ class StandIns(Communicator):
     def all_to_all(self, x: Tensor, sent: list[int] | None = None, due: list[int] | None = None) -> Tensor:
         """The peers' rows are noise. This rank's own would not do: those of unused slots are undefined."""
         rows, own = (len(x), len(x) // self.size) if due is None else (sum(due), due[0])
-        width = x.shape[1:].numel()
+        width, slots = x.shape[-1], x.shape[1:-1].numel()
         if width not in self._noise:  # in an eager step, since one comes before every capture
             generator = torch.Generator().manual_seed(0)
             self._noise[width] = torch.randn((_NOISE_ROWS, width), generator=generator).to(x)
-        with self._link.transfer(max(rows - own, len(x) - own) * width * x.itemsize):
-            filled = x.new_empty((-(-rows // _NOISE_ROWS), _NOISE_ROWS, width))
+        with self._link.transfer(max(rows - own, len(x) - own) * slots * width * x.itemsize):
+            filled = x.new_empty((-(-rows * slots // _NOISE_ROWS), _NOISE_ROWS, width))
             as_words(filled).copy_(as_words(self._noise[width]))
-            received = filled.flatten(0, 1)[:rows].unflatten(1, x.shape[1:])
+            received = filled.flatten(0, 1)[: rows * slots].view(rows, *x.shape[1:])
             received[:own].copy_(x[:own])
             return received
 
@@ -117,7 +117,7 @@ class StandInRouting:
 
     def replace_ids_(self, expert_ids: Tensor) -> None:
         """In the gathered [ranks * rows, slots] of a padded step."""
-        peers = expert_ids.unflatten(0, (len(self._places) + 1, -1))[1:]
+        peers = torch.unflatten(expert_ids, 0, (len(self._places) + 1, -1))[1:]
         routes = self._routes[int(self._rng.integers(_DISTINCT_ROUTES)) :][: peers.shape[:2].numel()]
         peers.copy_(routes.view(peers.shape)).masked_fill_(self._is_padding[:, : peers.shape[1]], NO_EXPERT)
 
