@@ -118,6 +118,7 @@ def trying_to_map_host_memory():
         yield lambda engine: None
 
 
+@pytest.mark.slow
 def test_memory_that_torch_cannot_share_is_refused_on_all_ranks(rank_pool):
     errors = rank_pool.start(DENSE, tp=2, gather="symm_mem", around=trying_to_map_host_memory)
     assert all("--gather symm_mem cannot be used: the buffer cannot be" in str(error) for error in errors)
@@ -179,6 +180,7 @@ def test_on_one_rank_it_has_no_effect_and_says_so(caplog):
     assert "--gather symm_mem has no effect" in caplog.text
 
 
+@pytest.mark.slow
 def test_on_cpus_it_has_no_effect(rank_pool):
     with rank_pool.serving(LATENT, tp=2, enable_expert_parallel=True, gather="symm_mem") as front:
         assert front.run(REQUESTS) == [reference(LATENT)[1]]
