@@ -1,27 +1,16 @@
 """The tools that a request offers, and whether the model may or must call them."""
 
-import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
-from samebits.cluster.assistant.formats import CALL_FORMATS, TOOL_NAME, CallFormat
+from samebits.cluster.assistant.formats import CALL_FORMATS
+from samebits.cluster.assistant.syntax.base import ToolUse, is_tool_name
 from samebits.errors import RequestError
 
 Tool = Mapping[str, Any]
 ToolChoice = str | Mapping[str, Any]
 
 _NO_ARGUMENTS = {"properties": {}, "additionalProperties": False}
-
-
-@dataclass(frozen=True, kw_only=True)
-class ToolUse:
-    form: CallFormat
-    schemas: Mapping[str, Mapping[str, Any]]  # of the arguments, by the function's name
-    required: bool
-    strict: bool  # whether a call that the model chooses to make is held to its schema
-    parallel: bool
-    named: bool = False
 
 
 def tool_use(tools: Sequence[Tool], choice: ToolChoice, parallel: bool, parser: str | None) -> ToolUse | None:
@@ -51,6 +40,7 @@ def tool_use(tools: Sequence[Tool], choice: ToolChoice, parallel: bool, parser: 
     required, named = choice != "auto", not isinstance(choice, str)
     return ToolUse(
         form=CALL_FORMATS[parser or "hermes"],  # a grammar can make any model write it
+        parameters={name: function.get("parameters") or {} for name, function in functions.items()},
         schemas={name: _schema(function, required) for name, function in functions.items()},
         required=required,
         strict=any(function.get("strict") for function in functions.values()),
@@ -63,8 +53,7 @@ def _function(tool: Tool) -> Mapping[str, Any]:
     match tool:
         case {"function": {"name": str(name)}} if tool.get("type", "function") == "function":
             function: Mapping[str, Any] = tool["function"]
-            sound_name = re.fullmatch(TOOL_NAME, name) and name.isprintable()
-            if sound_name and isinstance(function.get("parameters") or {}, Mapping):
+            if is_tool_name(name) and isinstance(function.get("parameters") or {}, Mapping):
                 return function
     raise RequestError(
         'Each of `tools` must be {"type": "function", "function": {"name": ..., "parameters": {...}}}, with '
