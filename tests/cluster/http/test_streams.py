@@ -8,12 +8,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from samebits.cluster.assistant.formats import CALL_FORMATS, END_THINK, THINK
-from samebits.cluster.assistant.readers import ReasoningReader, call_reader
+from samebits.cluster.assistant.reader import TurnReader
+from samebits.cluster.assistant.syntax.json_calls import JsonList
+from samebits.cluster.assistant.tools import tool_use
+from samebits.cluster.assistant.turn import Turn
 from tests.support.scripted_front import EOS
 from tests.support.streams import events, joined, without_blanks
 
 HELLO = [{"role": "user", "content": "Hello"}]
 TOOLS = [{"type": "function", "function": {"name": "f"}}]
+PARSERS = ["hermes", "deepseek_v3", "deepseek_v31", "granite"]  # tests/cluster/assistant has the others
 SIZES = st.lists(st.integers(1, 4), min_size=1, max_size=4)
 
 
@@ -22,17 +26,20 @@ def seeded(examples):
 
 
 def call(form, name="f", arguments='{"a": "}"}'):
-    inside = form.head % name + arguments + form.tail
-    return form.opener + (f"[{inside}]" if form.list_openers else inside + form.closer)
+    if isinstance(form, JsonList):
+        return f"{form.openers[0]}[{form.head % name}{arguments}}}]"
+    return form.opener + form.head % name + arguments + form.tail + form.closer
 
 
 def model_text(form):
     """Whole calls, broken ones, markers and halves of markers, among ordinary text."""
-    whole = [THINK, END_THINK, *form.markers, call(form), form.opener + form.head % "g"]
-    halves = [part for marker in (END_THINK, form.opener, form.closer) for part in (marker[:4], marker[4:])]
+    listed = isinstance(form, JsonList)
+    opener, closer = (form.openers[0], "") if listed else (form.opener, form.closer)
+    whole = [THINK, END_THINK, *form.markers, call(form), opener + form.head % "g"]
+    halves = [part for marker in (END_THINK, opener, closer) for part in (marker[:4], marker[4:])]
     small = [*'{}"\\<` \né🙂', "\n\n", "word", '{"arguments": {}, "name": "h"}']
-    if form.list_openers:
-        whole += [form.opener + "[", call(form)[:-1], ", " + form.head % "g", *",]"]
+    if listed:
+        whole += [opener + "[", call(form)[:-1], ", " + form.head % "g", *",]"]
     halves = list(filter(None, halves))
     return st.lists(st.sampled_from(whole * 2 + halves + small), min_size=1, max_size=12)
 
@@ -88,7 +95,7 @@ def test_completions_of_any_text_and_stops(scripted_fronts, words, stop, sizes, 
     )
 
 
-@pytest.mark.parametrize("parser", CALL_FORMATS)
+@pytest.mark.parametrize("parser", PARSERS)
 @seeded(40)
 @given(data=st.data(), sizes=SIZES, opening=st.sampled_from(["", THINK, END_THINK]), ended=st.booleans())
 def test_chat_with_reasoning_and_calls(scripted_fronts, parser, data, sizes, opening, ended):
@@ -98,22 +105,21 @@ def test_chat_with_reasoning_and_calls(scripted_fronts, parser, data, sizes, ope
     both_ways(scripted_fronts(parser), "/v1/chat/completions", body, words, sizes, [EOS] * ended)
 
 
-@pytest.mark.parametrize("form", CALL_FORMATS.values(), ids=CALL_FORMATS)
+@pytest.mark.parametrize("parser", PARSERS)
 @seeded(300)
 @given(data=st.data(), size=st.integers(1, 9), begun=st.booleans())
-def test_the_readers_do_not_depend_on_where_text_is_cut(form, data, size, begun):
+def test_the_readers_do_not_depend_on_where_text_is_cut(parser, data, size, begun):
     def read(pieces):
-        thoughts, reader = ReasoningReader(begun), call_reader(form)
+        reader = TurnReader(Turn("begun" if begun else "maybe", tool_use(TOOLS, "auto", True, parser)))
         reasoning, content, calls = "", "", {}
         for index, piece in enumerate(pieces, 1):
-            thought, text = thoughts.add(piece, index == len(pieces))
-            said, parts = reader.add(text, index == len(pieces))
+            thought, said, parts = reader.add(piece, index == len(pieces))
             reasoning, content = reasoning + thought, content + said
             for part in parts:
                 calls.setdefault(part.index, [part.name, ""])[1] += part.arguments
         return reasoning, content, calls
 
-    text = "".join(data.draw(model_text(form)))
+    text = "".join(data.draw(model_text(CALL_FORMATS[parser])))
     assert read([text[start : start + size] for start in range(0, len(text), size)]) == read([text])
 
 
@@ -179,7 +185,7 @@ TWO_CALLS = {
 }
 
 
-@pytest.mark.parametrize("parser", CALL_FORMATS)
+@pytest.mark.parametrize("parser", PARSERS)
 def test_each_familys_calls_are_read(scripted_fronts, parser):
     scripted, text = scripted_fronts(parser), TWO_CALLS[parser]
     choice = chat(scripted, f"<think>\nHm.\n</think>\n\nLet me see.\n{text}")
