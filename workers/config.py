@@ -115,8 +115,8 @@ class EngineConfig:
     )
     gather: Literal["nccl", "symm_mem"] = option(
         "nccl",
-        "How TP ranks on GPUs gather. `symm_mem` writes a small step's columns straight into the peers' "
-        "memory, and is checked against NCCL at each start.",
+        "How ranks on GPUs gather. `symm_mem` writes a small step's TP columns and EP answers straight into "
+        "the peers' memory, and is checked against NCCL at each start.",
     )
     logprobs_mode: Literal["raw_logprobs", "processed_logprobs"] = option(
         "raw_logprobs",

@@ -5,7 +5,8 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
-from samebits.cluster.assistant.readers import CallPiece, ReasoningReader, call_reader
+from samebits.cluster.assistant.output import CallPiece
+from samebits.cluster.assistant.reader import TurnReader
 from samebits.cluster.http.bodies import Body, ChatBody, CompletionBody
 from samebits.cluster.http.chunks import ROWS_AT_ONCE, Rows, rows
 from samebits.cluster.requests.answer import Answer, Piece
@@ -205,25 +206,20 @@ class _Splitter:
     """Moves reasoning and tool calls out of one answer's content."""
 
     def __init__(self, answer: Answer, streamed: bool, show_reasoning: bool) -> None:
-        self._answer, self._streamed, self._show_reasoning = answer, streamed, show_reasoning
-        thinking, tools = answer.prompt.turn.thinking, answer.prompt.turn.tools
-        self._thoughts = None if thinking == "never" else ReasoningReader(thinking == "begun")
-        self._calls = tools and call_reader(tools.form, tools.parallel)
-        self._finish_with_calls = "stop" if tools and tools.named else "tool_calls"
+        turn = answer.prompt.turn
+        self._answer, self._streamed, self._reader = answer, streamed, TurnReader(turn)
+        self._show_reasoning = show_reasoning and turn.thinking != "never"
+        self._finish_with_calls = "stop" if turn.tools and turn.tools.named else "tool_calls"
 
     def split(self, choice: Json, message: Json) -> None:
-        text, last = message["content"], choice["finish_reason"] is not None
-        if self._thoughts:
-            reasoning, text = self._thoughts.add(text, last)
-            if self._show_reasoning and (reasoning or not self._streamed):
-                # vLLM's name, and the one that it had before, which DeepSeek's API has too.
-                message["reasoning"] = message["reasoning_content"] = reasoning or None
-        if self._calls:
-            text, pieces = self._calls.add(text, last)
-            if pieces:
-                message["tool_calls"] = list(map(self._call, pieces))
-            if self._calls.calls and choice["finish_reason"] == "stop":
-                choice["finish_reason"] = self._finish_with_calls
+        reasoning, text, pieces = self._reader.add(message["content"], choice["finish_reason"] is not None)
+        if self._show_reasoning and (reasoning or not self._streamed):
+            # vLLM's name, and the one that it had before, which DeepSeek's API has too.
+            message["reasoning"] = message["reasoning_content"] = reasoning or None
+        if pieces:
+            message["tool_calls"] = list(map(self._call, pieces))
+        if choice["finish_reason"] == "stop" and self._reader.calls:
+            choice["finish_reason"] = self._finish_with_calls
         only_calls = "tool_calls" in message and not text
         message["content"] = None if only_calls else text
 
@@ -233,14 +229,15 @@ class _Splitter:
             call["index"] = piece.index
         if piece.name is not None:
             call["function"]["name"] = piece.name
-            call |= {"id": self._call_id(piece.index), "type": "function"}
+            call |= {"id": piece.id or self._call_id(piece.index), "type": "function"}
         return call
 
     def _call_id(self, index: int) -> str:
         """Not random, because a template may write it into the next prompt."""
-        request = self._answer.request
+        request, tools = self._answer.request, self._answer.prompt.turn.tools
+        assert tools is not None
         origin = request.sampling.seed, request.sampling.choice, index, hash(tuple(request.prompt))
-        return "call_" + hashlib.sha256(repr(origin).encode()).hexdigest()[:24]
+        return tools.form.call_id(hashlib.sha256(repr(origin).encode()).hexdigest())
 
 
 def top(entry: TokenLogprobs) -> Iterator[tuple[int, float]]:

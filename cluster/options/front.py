@@ -82,7 +82,7 @@ class FrontOptions:
     )
     tool_call_parser: str | None = option(
         None,
-        "Read tool calls in this format. Qwen models write `hermes`.",
+        "Read tool calls in this format. Qwen3 writes `hermes`, and Qwen3.5 `qwen3_coder`.",
         kind=one_of(CALL_FORMATS),
         shown="none",
         batch_setting=True,

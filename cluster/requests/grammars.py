@@ -8,7 +8,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from samebits.cluster.assistant.turn import Part, Turn, schema_part
+from samebits.cluster.assistant.lark import Part, schema_part
+from samebits.cluster.assistant.turn import Turn
 from samebits.cluster.requests.limits import MAX_GRAMMAR_CHARACTERS, MAX_SCHEMA_DEPTH
 from samebits.cluster.requests.params import StructuredOutputsParams
 from samebits.cluster.requests.tagged_unions import with_required_tags

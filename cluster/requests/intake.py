@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from samebits.cluster.assistant.tools import Tool, ToolChoice, tool_use
-from samebits.cluster.assistant.turn import Turn, thinking_after
+from samebits.cluster.assistant.turn import Turn, turn_after
 from samebits.cluster.options.front import FrontOptions
 from samebits.cluster.receipts.receipt import blank_receipt, scored
 from samebits.cluster.requests.answer import Answer, PromptScores
@@ -119,7 +119,7 @@ class Intake:
         if tools:
             variables["tools"] = tools
         text = self.template.render(messages, add_generation_prompt, variables, continue_final_message)
-        turn = Turn(thinking_after(text) if front.reasoning_parser else "never", calls)
+        turn = turn_after(text, calls, front.reasoning_parser, front.tool_call_parser)
         return PromptText(text, add_special_tokens, turn=turn)
 
     def open(

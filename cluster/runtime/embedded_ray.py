@@ -1,5 +1,6 @@
 """A private Ray that listens on loopback, contacts nothing outside the machine, and leaves nothing behind."""
 
+import functools
 import logging
 import os
 import secrets
@@ -32,7 +33,7 @@ _daemons: dict[str, Any] = {}  # the running embedded Ray's `Popen`s, by name
 @contextmanager
 def embedded_ray() -> Iterator[None]:
     """Ray's processes are set to die with the thread that enters this."""
-    with _environment(confinement()), _started():
+    with _environment(_own_confinement()), _started():
         yield
 
 
@@ -104,6 +105,10 @@ def confinement() -> dict[str, str]:
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:0/",  # Ray would report that reporting is off
     }
+
+
+# Ray reads its token once in a process, so a later embedded Ray must have the same.
+_own_confinement = functools.cache(confinement)
 
 
 def _start(scratch: str, worker_environment: dict[str, str]) -> None:

@@ -84,6 +84,7 @@ class _Template:
     def __init__(self, source: str, named_tokens: Mapping[str, str], today: date | None) -> None:
         self._jinja = Jinja(source, named_tokens, today)
         self._knows_developer = bool(re.search("[\"']developer[\"']", source))
+        self._wants_thinking = "<|channel|>analysis" in source and "message.thinking" in source  # gpt-oss
         # DeepSeek's show calls only beside a null content, which most others fail on or write as "None".
         self._wants_null = not self._shows_calls("") and self._shows_calls(None)
 
@@ -128,6 +129,10 @@ class _Template:
             message.setdefault("reasoning_content", message["reasoning"])
         if calls := message.pop("tool_calls", None):
             message["tool_calls"] = _checked_calls(calls)
+            if self._wants_thinking and isinstance(reasoning := message.get("reasoning_content"), str):
+                # It shows either as the analysis before a call, and refuses to be given both.
+                thinking = "\n".join(filter(None, (reasoning, message["content"])))
+                message |= {"thinking": thinking, "content": ""}
         return message
 
 

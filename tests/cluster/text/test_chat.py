@@ -97,3 +97,10 @@ def test_each_template_keeps_its_own_date():
     )
     years = [template.render(HELLO, True, {}) for template in (first, second, first, clock)]
     assert years[:3] == ["2001", "1999", "2001"] and int(years[3]) > 2001
+
+
+def test_harmonys_template_gets_one_text_before_a_call():
+    source = "{% set message = messages[0] %}<|channel|>analysis{{ [message.thinking, message.content] }}"
+    turn = {"role": "assistant", "reasoning": "Hm.", "tool_calls": [{"function": {"name": "f"}}]}
+    rendered = ChatTemplate(source, {}, None).render([turn | {"content": "So."}], False, {})
+    assert rendered == r"<|channel|>analysis['Hm.\nSo.', '']"
