@@ -86,10 +86,10 @@ def _scan(
         shift, first_span = (tl.load(fields) - start).to(tl.int64), tl.load(fields + 5)
         record = find_record(cache, elements, fields, first_record + own // RECORD.group, RECORD)
         stored = record + (own % RECORD.group * RECORD.value_size + rows) * size + columns
-        upper = tl.load(stored, before > 0, 0).to(tl.int32)
-        lower = tl.load(
-            stored + RECORD.state_size, (before > 0) & ((before + SPAN < end) | (before < after)), 0
-        )
+        advancing = (before + SPAN < end) | (before < after)
+        width = tl.where(before > 0, size, 0)  # a sequence starts with no state
+        upper = tl.load(stored, columns < width, 0).to(tl.int32)
+        lower = tl.load(stored + RECORD.state_size, columns < tl.where(advancing, width, 0), 0)
         state = ((upper << 16) + lower.to(tl.int32)).to(tl.float32, bitcast=True)
         for first in range(before, end, SPAN):
             slot = (first_span + (first - before) // SPAN).to(tl.int64) * RECORD.value_heads + own

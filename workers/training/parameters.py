@@ -69,13 +69,13 @@ def read_tensors(
     for weight in weights.values():
         kept = torch.promote_types(dtype, weight.dtype)
         for part in dict.fromkeys(Rows.whole(part.name, *part.shape) for part in weight.parts):
-            if stored.is_fp8(part):
-                values = dequantize(stored.read([part], FP8), stored.read_scales([part]))
-            elif stored.place(part).name not in stored:
+            place = stored.place(part)
+            if place.name not in stored:  # it is in MXFP4
                 values = widen_mxfp4(*(stored.read([each], torch.uint8) for each in mxfp4_parts(part)))
+            elif stored.is_fp8(part):
+                values = dequantize(stored.read([part], FP8), stored.read_scales([part]))
             else:
                 values = stored.read([part], kept)
-            place = stored.place(part)
             if place.name not in tensors:
                 tensors[place.name] = torch.empty(place.shape, dtype=kept, device=device)
             target = place.take(tensors[place.name], place.rows(part.span))

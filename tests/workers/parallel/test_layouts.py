@@ -49,6 +49,10 @@ def bytes_held(family, tp, ranks, spread):
         ("granitemoe", 2, 1, {"around": padded}),
         ("deepseek_v2", 2, 2, ROUND_ROBIN | {"around": padded}),
         ("qwen3_moe", 1, 3, {}),  # uneven shares of the experts
+        ("qwen3_5_moe_text", 2, 1, {}),
+        slow("gpt_oss_mxfp4", 2, 2, {"around": padded}),
+        slow("gemma4_text_experts", 2, 2, {"around": padded}),
+        slow("qwen3_next", 1, 2, {"around": padded}),
         *(slow(family, 8, 1, {}) for family in FAMILIES),
         slow("mixtral", 1, 8, {"around": padded}),
         slow("deepseek_v3_fp8", 8, 1, EP | ROUND_ROBIN),

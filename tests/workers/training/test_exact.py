@@ -122,8 +122,11 @@ def test_gradients_are_those_of_the_trainable_model():
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_gradient_checkpointing_of_a_copy_recomputes_each_layer_with_the_same_bits(reentrant, monkeypatch):
-    model, rollouts = exact_model(LATENT).train(), served(LATENT)
+@pytest.mark.parametrize("family", [LATENT, pytest.param("gemma4_text", marks=pytest.mark.slow)])
+def test_gradient_checkpointing_of_a_copy_recomputes_each_layer_with_the_same_bits(
+    family, reentrant, monkeypatch
+):
+    model, rollouts = exact_model(family).train(), served(family)
     twin, runs = copy.deepcopy(model), []
     twin.gradient_checkpointing_enable({"use_reentrant": reentrant})
     read = twin.exact_binding.layer_reader
@@ -133,11 +136,22 @@ def test_gradient_checkpointing_of_a_copy_recomputes_each_layer_with_the_same_bi
     assert_same_bits(
         gradients(twin, logprobs.sum()), gradients(model, answer_logprobs(model, rollouts).sum())
     )
-    assert runs == [0, 1, 1, 0]
+    layers = list(range(model.config.num_hidden_layers))
+    assert runs == layers + layers[::-1]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("family", "lora"), [(DENSE, True), ("granitemoe", False), (LATENT, False)])
+@pytest.mark.parametrize(
+    ("family", "lora"),
+    [
+        (DENSE, True),
+        ("granitemoe", False),
+        (LATENT, False),
+        ("gpt_oss", False),
+        ("gemma4_text", False),
+        ("gemma4_text_experts", False),
+    ],
+)
 def test_inductor_keeps_the_bits_in_one_graph(family, lora):
     model = with_lora(exact_model(family)) if lora else exact_model(family)
     model.train()
@@ -156,6 +170,7 @@ def test_inductor_keeps_the_bits_in_one_graph(family, lora):
     [
         ("llama", {"target_modules": ["k_proj", "up_proj", "lm_head"], "modules_to_save": ["norm"]}, "cpu"),
         (LATENT, {"use_rslora": True}, "cpu"),
+        *(pytest.param(name, {}, "cpu", marks=pytest.mark.slow) for name in ("qwen3_5_text", "gemma4_text")),
         pytest.param(LATENT, {}, "cuda", marks=pytest.mark.gpu),
     ],
 )
@@ -170,8 +185,17 @@ def test_lora_is_merged_as_it_is_served(family, settings, device):
         assert_same_bits(answer_logprobs(model, served(family), device=device), served(family).logprobs)
 
 
-def test_the_merge_and_its_gradients_agree_with_peft_for_matrices_and_stacked_experts():
-    model = make_exact(with_lora(stock_model("qwen3_moe"), lora_alpha=50))  # far above the rounding of W
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("qwen3_moe", {}),
+        ("gpt_oss", {"target_modules": ["q_proj"], "target_parameters": ["gate_up_proj", "down_proj"]}),
+    ],
+)
+def test_the_merge_and_its_gradients_agree_with_peft_for_matrices_and_stacked_experts(family, settings):
+    model = make_exact(
+        with_lora(stock_model(family), lora_alpha=50, **settings)
+    )  # far above the rounding of W
     binding, base = model.exact_binding, model.get_base_model()
     layer = base.model.layers[0]
     for name, wrapper in [

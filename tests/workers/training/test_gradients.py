@@ -20,6 +20,9 @@ from tests.support.checkpoints import UNQUANTISED, quick_or_slow, read_tensors, 
 from tests.support.rollouts import random_tokens, tiny_model
 
 TOLERANCE = 0.1
+# bf16's own noise passes that in these, so they are held to transformers in bf16. test_smooth_forms.py checks
+# their backward passes where there is no such noise.
+NOISY = ("gpt_oss", "qwen3_5_text", "qwen3_5_moe_text", "qwen3_next")
 PROMPTS, ANSWERS, TEMPERATURES = random_tokens(30, 1), random_tokens(41, 22)[::-1], (0.7, 1.3)
 ADVANTAGES = torch.linspace(-1, 2, 63)
 
@@ -56,14 +59,14 @@ def our_gradients(family):
 
 
 @cache
-def their_gradients(family):
-    model = transformers.AutoModelForCausalLM.from_pretrained(tiny_checkpoint(family), dtype=torch.float32)
+def their_gradients(family, dtype=torch.float32):
+    model = transformers.AutoModelForCausalLM.from_pretrained(tiny_checkpoint(family), dtype=dtype)
     choices, start, scores = our_gradients(family)[1], 0, []
     for prompt, answer, temperature in zip(PROMPTS, ANSWERS, TEMPERATURES, strict=True):
         tokens = torch.tensor([prompt + answer[:-1]])
         rows = slice(start, start := start + tokens.numel())
         with SameExperts([ids[rows] for ids in choices], 16) as forcing:
-            logits = model(tokens).logits[0, -len(answer) :]
+            logits = model(tokens).logits[0, -len(answer) :].float()
         assert not forcing.choices
         scores.append((logits / temperature).log_softmax(-1)[range(len(answer)), answer])
     (torch.cat(scores) @ ADVANTAGES).backward()
@@ -75,26 +78,36 @@ def their_gradients(family):
         return read_tensors(Path(scratch))
 
 
-def worst_error(family):
-    theirs, (ours, _) = their_gradients(family), our_gradients(family)
-    assert ours.keys() == {
-        name for name in theirs if not name.endswith(("e_score_correction_bias", "layer_scalar"))
-    }
+def errors_of(family, ours=None):
+    theirs, ours = their_gradients(family), ours or our_gradients(family)[0]
+    trained = {name for name in theirs if not name.endswith(("e_score_correction_bias", "layer_scalar"))}
+    assert trained <= ours.keys() <= theirs.keys()
     # An expert that no token chose has a gradient of zero in both.
     errors = {
-        name: (ours[name] - theirs[name]).norm() / theirs[name].norm().clamp(min=1e-30) for name in ours
+        name: (ours[name] - theirs[name]).norm() / theirs[name].norm().clamp(min=1e-30) for name in trained
     }
     assert all(error.isfinite() for error in errors.values())
     name = max(errors, key=errors.get)
     print(
         f"{family}: median {torch.stack([*errors.values()]).median():.4f}, worst {errors[name]:.4f} in {name}"
     )
-    return errors[name]
+    return torch.stack([*errors.values()])
 
 
-@pytest.mark.parametrize("family", quick_or_slow(UNQUANTISED))
+def worst_error(family):
+    return errors_of(family).max()
+
+
+@pytest.mark.parametrize("family", quick_or_slow(name for name in UNQUANTISED if name not in NOISY))
 def test_gradients_agree_with_transformers(family):
     assert worst_error(family) <= TOLERANCE
+
+
+@pytest.mark.parametrize("family", quick_or_slow(NOISY))
+def test_noisy_gradients_agree_as_well_as_those_of_transformers_in_bf16(family):
+    ours, in_bf16 = errors_of(family), errors_of(family, their_gradients(family, torch.bfloat16))
+    assert ours.median() <= 1.25 * in_bf16.median()
+    assert ours.max() < 0.5  # no parameter's is missing, or off by a factor of 2
 
 
 @pytest.mark.parametrize("family", ["qwen3", "deepseek_v3"])
