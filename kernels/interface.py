@@ -88,7 +88,11 @@ NO_EXPERT = -1
 
 
 class DecoderKernels(Protocol[GroupsT]):
-    """The operations that the decoder calls. A trainer has its own, with gradients."""
+    """The operations that the decoder calls. A trainer has its own, with gradients.
+
+    The decoder must not merge the tokens' dimension with another. Where a trainer's padding decides their
+    number, the inductor of torch 2.13 compiles the gradient of such a view wrongly.
+    """
 
     @abstractmethod
     def embed(self, table: Matrix, ids: Tensor) -> Tensor:
@@ -107,6 +111,10 @@ class DecoderKernels(Protocol[GroupsT]):
         """activation(gate) * x, for [tokens, width]. Either size of `gate` may be 1."""
 
     @abstractmethod
+    def gate_halves(self, both: Tensor, activation: Activation) -> Tensor:
+        """`activate`, of the first half of the last dimension and the second."""
+
+    @abstractmethod
     def scale(self, x: Tensor, factor: float) -> Tensor: ...
 
     @abstractmethod
@@ -120,6 +128,10 @@ class DecoderKernels(Protocol[GroupsT]):
     @abstractmethod
     def norm(self, x: Tensor, gain: Tensor, epsilon: float) -> Tensor:
         """RMSNorm of each row of [tokens, width]. Any gain, here or in attention, may be fp32."""
+
+    @abstractmethod
+    def norm_heads(self, x: Tensor, gain: Tensor, epsilon: float) -> Tensor:
+        """`norm` of each part of a contiguous row that is as long as `gain`."""
 
     @abstractmethod
     def add_norm(
@@ -179,6 +191,13 @@ class KernelSet(DecoderKernels[GroupsT]):
 
     def embed(self, table: Matrix, ids: Tensor) -> Tensor:
         return table.values.index_select(0, ids)
+
+    def gate_halves(self, both: Tensor, activation: Activation) -> Tensor:
+        gate, up = both.flatten(0, -2).chunk(2, dim=1)
+        return self.activate(gate, up, activation).view(*both.shape[:-1], up.shape[1])
+
+    def norm_heads(self, x: Tensor, gain: Tensor, epsilon: float) -> Tensor:
+        return self.norm(x.view(-1, len(gain)), gain, epsilon).view(x.shape)
 
     # torch rounds these single operations alike on every device.
     def scale(self, x: Tensor, factor: float) -> Tensor:

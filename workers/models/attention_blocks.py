@@ -100,7 +100,7 @@ class DeltaBlock:
         width = len(self.weights.log_rates) * len(self.gain)
         projected, gates = kernels.linear(x, self.inputs), kernels.linear(x, self.gates)
         mixed = attention.apply_delta_rule(self.layer, projected[:, :-width], gates, self.weights)
-        normed = kernels.norm(mixed.view(-1, len(self.gain)), self.gain, self.epsilon).view(-1, width)
+        normed = kernels.norm_heads(mixed, self.gain, self.epsilon)
         return kernels.linear(
             self.tensor.widen(kernels.activate(projected[:, -width:], normed, SILU)), self.output
         )

@@ -57,9 +57,8 @@ def per_layer_inputs(
 ) -> Tensor:
     """[rows, layers, size], from the two scaled embeddings of each token."""
     projected = kernels.scale(kernels.linear(embedded, projection), 1 / math.sqrt(spec.hidden_size))
-    normed = kernels.norm(projected.view(-1, spec.per_layer_size), gain, spec.epsilon)
-    total = kernels.add(normed, own.view(-1, spec.per_layer_size))
-    return kernels.scale(total, math.sqrt(0.5)).view(-1, spec.layers, spec.per_layer_size)
+    total = kernels.add(kernels.norm_heads(projected, gain, spec.epsilon), own)
+    return torch.unflatten(kernels.scale(total, math.sqrt(0.5)), 1, (spec.layers, spec.per_layer_size))
 
 
 def add_norm(

@@ -31,13 +31,8 @@ class Mlp:
         if self.activation.kind == "silu":
             inner = kernels.gated_linear(x, self.gate_up)
         else:
-            inner = _gate_halves(kernels, kernels.linear(x, self.gate_up), self.activation)
+            inner = kernels.gate_halves(kernels.linear(x, self.gate_up), self.activation)
         return kernels.linear(self.tensor.widen(inner), self.down)
-
-
-def _gate_halves(kernels: DecoderKernels[Any], both: Tensor, activation: Activation) -> Tensor:
-    gate, up = both.flatten(0, -2).chunk(2, dim=1)
-    return kernels.activate(gate, up, activation).view(*both.shape[:-1], up.shape[1])
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,7 +50,7 @@ class Experts:
         if self.activation.kind == "silu":
             inner = kernels.expert_gated_linear(x, self.gate_up, groups)
         else:
-            inner = _gate_halves(kernels, kernels.expert_linear(x, self.gate_up, groups), self.activation)
+            inner = kernels.gate_halves(kernels.expert_linear(x, self.gate_up, groups), self.activation)
         return kernels.expert_linear(self.tensor.widen(inner), self.down, groups)
 
 

@@ -5,7 +5,7 @@ Autograd rounds them to the type of their argument.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -77,12 +77,24 @@ def activate(grad: Tensor, gate: Tensor, x: Tensor, *fields: Any) -> Gradients:
     return linearize(lambda gate, x: [activated(gate, x, Activation(*fields))], gate, x)[1](grad)
 
 
+def gate_halves(grad: Tensor, both: Tensor, *fields: Any) -> Gradients:
+    gate, up = both.chunk(2, dim=-1)
+    return [torch.cat(cast(list[Tensor], activate(grad, gate, up, *fields)), dim=-1)]
+
+
 def softcap(grad: Tensor, logits: Tensor, cap: float) -> Gradients:
     return [grad * (1 - (logits / cap).tanh().square())]
 
 
 def norm(grad: Tensor, x: Tensor, gain: Tensor, epsilon: float) -> Gradients:
     return linearize(lambda x, gain: [rms(x, gain, epsilon)], x, gain)[1](grad)
+
+
+def norm_heads(grad: Tensor, x: Tensor, gain: Tensor, epsilon: float) -> Gradients:
+    def smooth(x: Tensor, gain: Tensor) -> list[Tensor]:
+        return [rms(torch.unflatten(x, 1, (-1, len(gain))), gain, epsilon).flatten(1)]
+
+    return linearize(smooth, x, gain)[1](grad)
 
 
 def add_norm(
@@ -140,7 +152,7 @@ def expert_linear(
 ) -> Gradients:
     if bias is not None:
         sums = grad.new_zeros(weight.shape[:2], dtype=torch.float32)
-        bias = sums.index_add(0, expert_ids.flatten(), grad.flatten(0, 1).float()).flatten()
+        bias = sums.index_put((expert_ids,), grad.float(), accumulate=True).flatten()
     return [*expert_linear_backward(grad, x, weight, expert_ids, gated), bias]
 
 

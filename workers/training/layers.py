@@ -42,6 +42,17 @@ def activate(gate: Tensor, x: Tensor, kind: str, slope: float, limit: float) -> 
     return kernels_for(x).activate(gate, x, Activation(*fields))
 
 
+@operator(lambda both, *_: both.new_empty(*both.shape[:-1], both.shape[-1] // 2), gradients.gate_halves)
+def gate_halves(both: Tensor, kind: str, slope: float, limit: float) -> Tensor:
+    fields: tuple[Any, ...] = kind, slope, limit
+    return kernels_for(both).gate_halves(both, Activation(*fields))
+
+
+@operator(_like_first, gradients.norm_heads)
+def norm_heads(x: Tensor, gain: Tensor, epsilon: float) -> Tensor:
+    return kernels_for(x).norm_heads(x, gain, epsilon)
+
+
 @operator(_like_first, gradients.softcap)
 def softcap(logits: Tensor, cap: float) -> Tensor:
     return kernels_for(logits).softcap(logits.flatten(0, -2), cap).view(logits.shape)
@@ -119,6 +130,12 @@ class TrainableKernels:
 
     def activate(self, gate: Tensor, x: Tensor, activation: Activation) -> Tensor:
         return activate(gate, x, activation.kind, activation.slope, activation.limit)
+
+    def gate_halves(self, both: Tensor, activation: Activation) -> Tensor:
+        return gate_halves(both, activation.kind, activation.slope, activation.limit)
+
+    def norm_heads(self, x: Tensor, gain: Tensor, epsilon: float) -> Tensor:
+        return norm_heads(x, gain, epsilon)
 
     def scale(self, x: Tensor, factor: float) -> Tensor:
         return scale_rows(x, factor)

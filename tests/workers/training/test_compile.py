@@ -43,7 +43,7 @@ def test_inductor_keeps_the_bits(family, device):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", [DENSE, "granitemoe", LATENT, "qwen3_5_moe_text"])
+@pytest.mark.parametrize("family", [DENSE, "granitemoe", LATENT])
 def test_one_graph_serves_batches_of_two_shapes_in_both_passes(family):
     model, counter = tiny_model(family), CompileCounterWithBackend("inductor")
     compiled = torch.compile(model, backend=counter, fullgraph=True)

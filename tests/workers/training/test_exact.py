@@ -149,7 +149,7 @@ def test_gradient_checkpointing_of_a_copy_recomputes_each_layer_with_the_same_bi
         (LATENT, False),
         ("gpt_oss", False),
         ("gemma4_text", False),
-        ("gemma4_text_experts", False),
+        ("qwen3_5_text", False),
     ],
 )
 def test_inductor_keeps_the_bits_in_one_graph(family, lora):
@@ -163,6 +163,9 @@ def test_inductor_keeps_the_bits_in_one_graph(family, lora):
     assert_same_bits(found.detach(), expected.detach())
     eager = gradients(model, expected.sum())
     assert (fused - eager).norm() <= 0.02 * eager.norm()
+    sizes = [parameter.numel() for parameter in model.parameters() if parameter.requires_grad]
+    for ours, its in zip(fused.split(sizes), eager.split(sizes), strict=True):
+        assert (ours - its).norm() <= 0.2 * its.norm()  # a small parameter's fault hides in the whole
 
 
 @pytest.mark.parametrize(
