@@ -3,7 +3,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PYTHON ?= .venv/bin/python
 INSTALLED = $(if $(filter .venv/bin/python,$(PYTHON)),.venv/installed)
 
-.PHONY: install run docs lint test test-slow test-gpu test-clients test-layouts test-failover soak
+.PHONY: install run docs lint test test-slow test-large test-gpu test-clients test-layouts test-failover soak
 
 install: .venv/installed
 
@@ -32,7 +32,10 @@ test: lint
 	OMP_WAIT_POLICY=passive $(PYTHON) -m pytest -m "not slow" -n 2 --dist loadfile $(ARGS)
 
 test-slow: $(INSTALLED)
-	$(PYTHON) -m pytest -m slow $(ARGS)
+	$(PYTHON) -m pytest -m "slow and not large" $(ARGS)
+
+test-large: $(INSTALLED)
+	$(PYTHON) -m pytest -m large $(ARGS)
 
 # Without a GPU every one of these would be skipped, and that must not look like a pass.
 test-gpu: $(INSTALLED)

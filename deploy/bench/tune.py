@@ -20,9 +20,10 @@ from samebits.kernels.backends.selector import select
 from samebits.kernels.cuda.candidates import candidates
 from samebits.kernels.cuda.kernels import CudaKernels
 from samebits.kernels.cuda.tiles import TOKEN_BUCKETS, Product, Tile, product_tile, read_table, write_table
+from samebits.workers.models.caches import build_attention, cache_groups
 from samebits.workers.models.load import attention_shape, load_model
-from samebits.workers.models.rope import rotary_table
 from samebits.workers.models.spec_reader import read_spec
+from samebits.workers.parallel.shard import UNCUT
 
 # Enough that the weights come from memory, and not from the L2 cache.
 _LAYERS = 4
@@ -61,13 +62,14 @@ class FirstLayers:
     """The first layers of a preset."""
 
     def __init__(self, preset: str, device: torch.device, length: int = _CONTEXT) -> None:
-        spec = replace(read_spec(PRESETS[preset]), layers=_LAYERS)
+        spec = read_spec(PRESETS[preset])
+        spec = replace(spec, layers=_LAYERS, layer_specs=spec.layer_specs[:_LAYERS])
         self.kernels = TunedKernels(device)
         self.model = load_model(spec, PRESETS[preset], self.kernels, dummy=True)
-        shape = attention_shape(spec)
-        selection = select(shape, "cuda", True, None, None)
-        capacity = Capacity(TOKEN_BUCKETS[-1], _MOST_DECODED, length, selection.block_size)
-        self.attention = selection.build(self.kernels, shape, capacity, rotary_table(spec, length))
+        selection = select(attention_shape(spec), "cuda", True, None, None)
+        groups = cache_groups(spec, UNCUT, selection.block_size)
+        capacity = Capacity(TOKEN_BUCKETS[-1], _MOST_DECODED, length, selection.block_size, groups)
+        self.attention = build_attention(spec, UNCUT, selection, self.kernels, capacity)
 
     def begin(self, sequences: int, count: int, length: int) -> Callable[[], Tensor]:
         """The step that computes the last `count` of `length` positions of each sequence."""

@@ -29,9 +29,10 @@ def in_pieces(tokens, cuts):
 def test_it_is_as_near_to_the_recurrence_as_bf16_allows(alike, log_rate):
     tokens = attached(DeltaShape(1, 2, 128, 128, 4), 1024, alike=alike, log_rate=log_rate)
     expected = tokens.expected(0)
-    error = (in_pieces(tokens, [0, 1024]).double() - expected).norm() / expected.norm()
-    print(f"relative error {error:.4f}")
-    assert error < 0.008
+    found = in_pieces(tokens, [0, 1024]).double(), tokens.expected(0, lambda x: x.bfloat16().double())
+    ours, of_rounded_inputs = ((each - expected).norm() / expected.norm() for each in found)
+    print(f"relative error {ours:.4f}, and {of_rounded_inputs:.4f} for the exact recurrence on bf16 inputs")
+    assert ours <= 1.25 * of_rounded_inputs
 
 
 def test_a_cut_at_any_position_changes_no_bit():

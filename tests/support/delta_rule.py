@@ -69,14 +69,13 @@ class Tokens:
         rows = len(qkv) - padding
         return out[:rows], rule.faults[:rows] != 0
 
-    def expected(self, sequence):
-        """By the recurrence itself, one position at a time."""
+    def expected(self, sequence, rounded=lambda x: x):
+        """By the recurrence itself, one position at a time. `rounded` acts where transformers rounds."""
         shape, qkv, gates = self.shape, self.qkv[sequence].double(), self.gates[sequence].double()
         taps, log_rates, step_biases = (each.double() for each in self.weights)
         padded = functional.pad(qkv.T, (shape.taps - 1, 0))
-        convolved = functional.silu(
-            functional.conv1d(padded, taps.view(-1, 1, shape.taps), groups=shape.channels)
-        )
+        convolved = rounded(functional.conv1d(padded, taps.view(-1, 1, shape.taps), groups=shape.channels))
+        convolved = rounded(functional.silu(convolved))
         width = shape.key_heads * shape.key_size
         *heads, values = convolved.T.tensor_split([width, 2 * width], dim=1)
         heads = [each.unflatten(1, (shape.key_heads, -1)).repeat_interleave(shape.group, 1) for each in heads]
@@ -87,6 +86,6 @@ class Tokens:
         for query, key, value, write, decay in zip(queries, keys, values, writes, decays, strict=True):
             state = state * decay[:, None, None]
             error = value.view(shape.value_heads, -1) - (state * key[:, None]).sum(-1)
-            state = state + (error * write.sigmoid()[:, None])[..., None] * key[:, None]
+            state = state + (error * rounded(write.sigmoid())[:, None])[..., None] * key[:, None]
             outputs.append((state * query[:, None]).sum(-1).flatten() * shape.query_scale)
-        return torch.stack(outputs)
+        return rounded(torch.stack(outputs))

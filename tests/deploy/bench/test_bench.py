@@ -86,6 +86,9 @@ def test_presets_are_models_that_can_be_served():
         "qwen3-32b": (False, False, False),
         "deepseek-r1": (True, True, True),
         "deepseek-r1-12": (True, True, True),
+        "qwen3.5-9b": (False, False, False),
+        "qwen3.5-35b-a3b": (True, False, False),
+        "gpt-oss-20b": (True, False, False),
     }
 
 

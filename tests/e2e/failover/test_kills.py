@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from tests.support.engine import EXPERTS
+from tests.support.engine import EXPERTS, RECURRENT
 from tests.support.layouts import Layout
 from tests.support.live_streams import LONG, all_ready, disturb, read, with_tokenizer
 from tests.support.server import Server, alive, wait_for
@@ -92,3 +92,11 @@ def test_a_stream_goes_on_with_the_same_bits(server, undisturbed, layout, harm, 
             assert not {each["pid"] for each in new["workers"]} & {each["pid"] for each in old["workers"]}
     assert read(server, LONG | {"max_tokens": 1}).rank == 0
     assert "Traceback" not in server.log
+
+
+@pytest.mark.slow
+def test_a_recurrent_state_is_rebuilt_after_a_kill_in_mid_answer(standing_ray, tmp_path):
+    body, model = BODIES["decode"], with_tokenizer(RECURRENT, tmp_path)
+    with Server(model, "--replica-wait", "600", environment=standing_ray.environment) as server:
+        expected = read(server.ready(), body).choices
+        assert disturb(server, body, "decode", lambda holder: holder[0].kill()).choices == expected

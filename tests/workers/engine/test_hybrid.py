@@ -119,3 +119,15 @@ def test_a_request_that_overflows_a_state_fails_alone_and_leaves_no_nan_among_ke
 
         engine.runner.launch = watch
         run_singly(engine, [Request(2, PROMPT[start:][:150], SAMPLING) for start in range(1, 5)])
+
+
+@pytest.mark.parametrize("family", [WINDOWED, RECURRENT])
+def test_an_answer_that_is_resumed_or_replayed_has_the_same_bits(family):
+    request = Request(0, PROMPT[:90], replace(SAMPLING, max_tokens=70))
+    with closing(tiny_engine(family, **ROOMY)) as engine:
+        [whole] = run(engine, [request])
+        assert run(engine, [replace(request, expected=whole.token_ids)]) == [whole]
+        assert engine.stats.accepted_tokens > 50
+        for answered in (1, 23, 69):
+            [rest] = run(engine, [replace(request, answered=whole.token_ids[:answered])])
+            assert rest.logprobs == whole.logprobs[answered:]

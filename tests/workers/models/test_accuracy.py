@@ -30,6 +30,7 @@ from tests.support.checkpoints import (
 from tests.support.forward import load, logits, random_tokens
 
 LIMIT = 1.25
+LARGE = [pytest.mark.slow, pytest.mark.large]
 TOKENS = random_tokens(600)  # more than one chunk of keys, and more than the scaled ropes' original length
 # Long, because with experts the error is noisy: over 50 tokens, Granite's ratio ranges from 0.7 to 1.6.
 TEXT = Path(__file__).with_name("passage.txt").read_text()
@@ -90,7 +91,14 @@ def test_variant(copy_of, family, changes):
     assert Reference(folder, TOKENS).ratio(logits(load(folder), TOKENS)) <= LIMIT
 
 
-@pytest.mark.parametrize("name", [SMOLLM2, *quick_or_slow([GRANITE, OLMO2, SMOLLM3])])
+@pytest.mark.parametrize(
+    "name",
+    [
+        SMOLLM2,
+        pytest.param(GRANITE, marks=pytest.mark.slow),
+        *(pytest.param(name, marks=LARGE) for name in (OLMO2, SMOLLM3)),
+    ],
+)
 def test_published_checkpoint(name):
     folder = locate(name, weights=True)
     tokens = transformers.AutoTokenizer.from_pretrained(folder).encode(TEXT)
