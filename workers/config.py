@@ -2,7 +2,8 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -19,6 +20,11 @@ class Speculation(NamedTuple):
     tokens: int
     shortest_match: int
     longest_match: int
+
+
+class LoraModule(NamedTuple):
+    name: str
+    path: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,6 +63,17 @@ class EngineConfig:
         "Where a model from the Hub is downloaded and cached, on every node.",
         kind=Kind("FOLDER", "the path of a folder", lambda path: isinstance(path, str | os.PathLike)),
         shown="Hugging Face's cache",
+    )
+    enable_lora: bool = option(
+        False,
+        "Hold a quantised model in bf16, so that a LoRA adapter can be merged into it later. Any other model "
+        "takes an adapter without this.",
+    )
+    lora_modules: str | Sequence[str | Mapping[str, Any]] | None = option(
+        None,
+        "Serve this LoRA adapter under NAME, in the place of the model. FOLDER may be a name on the Hub.",
+        kind=Kind("NAME=FOLDER"),
+        shown="none",
     )
     invariant: bool = option(
         True,
@@ -135,6 +152,7 @@ class EngineConfig:
         if not self.model:
             raise StartupError("Give a model: a Hugging Face name or a folder.")
         _read_speculation(self.speculative_config)
+        _read_lora_module(self.lora_modules)
         check_options(self)
         try:
             json.dumps(dict(self.hf_overrides))
@@ -144,6 +162,27 @@ class EngineConfig:
     @property
     def speculation(self) -> Speculation | None:
         return _read_speculation(self.speculative_config)
+
+    @property
+    def lora_module(self) -> LoraModule | None:
+        return _read_lora_module(self.lora_modules)
+
+
+def _read_lora_module(given: object) -> LoraModule | None:
+    if not given:
+        return None
+    entry, *others = given if isinstance(given, list | tuple) else [given]
+    if others:
+        raise StartupError("--lora-modules takes one adapter. Start a server for each, or load them in turn.")
+    if isinstance(entry, str) and entry.startswith("{"):  # vLLM's other form
+        with suppress(ValueError):
+            entry = json.loads(entry)
+    elif isinstance(entry, str):
+        entry = dict(zip(("name", "path"), entry.split("=", 1), strict=False))
+    match entry:
+        case {"name": str(name), "path": str(path)} if name and path:
+            return LoraModule(name, path)
+    raise StartupError(f"--lora-modules must be NAME=FOLDER, not {given!r}.")
 
 
 def _read_speculation(given: object) -> Speculation | None:

@@ -1,15 +1,18 @@
 """What goes into a replica and what comes out. Plain data: importing this does not import torch."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, Literal
 
+from samebits.errors import RequestError
 from samebits.workers.ranges import INT64_MAX, Range
 
 FinishReason = Literal["stop", "length", "error", "abort"]  # only a front aborts
 LogprobsMode = Literal["raw_logprobs", "processed_logprobs"]
 AllReduce = Literal["off", "symm_mem", "nccl", "gloo"]
+
+OWN = ""  # in the place of a folder: the model that the engine was started with
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -62,6 +65,20 @@ class Checkpoint:
     partial: bool = False  # it holds named tensors, perhaps only some, and no configuration
     every_parameter: bool = False  # of a partial one: it may lack only what a trainer holds as buffers
     hf_overrides: str = "{}"  # for its configuration; as JSON, so that it can be hashed
+    base: str | None = None  # if `folder` is an adapter's: that of the weights which it is merged into
+
+    def after(self, earlier: Sequence["Checkpoint"]) -> "Checkpoint":
+        """An adapter is for the latest whole checkpoint, and replaces any adapter that this had."""
+        if self.base != OWN or not earlier:
+            return self
+        if earlier[-1].partial:
+            raise RequestError(
+                "The old weights stay: an adapter needs its base in a folder, and the served weights came as "
+                "tensors. First update the weights from a checkpoint's folder.",
+                "weights",
+            )
+        latest = earlier[-1]
+        return replace(self, base=latest.folder if latest.base is None else latest.base)
 
     def under(self, hf_overrides: Mapping[str, Any]) -> "Checkpoint":
         """To be read as the served model was."""

@@ -27,7 +27,8 @@ from samebits.workers.parallel.experts import ExpertExchange, ExpertSizes
 from samebits.workers.parallel.rank_info import RankInfo
 from samebits.workers.parallel.ranks import Ranks
 from samebits.workers.progress import progress
-from samebits.workers.weight_updates import WeightUpdates, matching_folder
+from samebits.workers.weight_updates import WeightUpdates
+from samebits.workers.whole_weights import WholeWeights
 
 logger = logging.getLogger(__name__)
 
@@ -93,8 +94,8 @@ def _start(
         memory.check_weights_fit(spec, ranks)
 
     successor = updates[0] if updates and not updates[0].partial else None  # to the model's own weights
-    dummy = config.load_format == "dummy" and not successor
     kernels = ranks.kernels()
+    whole = WholeWeights(description, ranks.shard, kernels, dummy=config.load_format == "dummy")
     exchange = None
     if spec.experts and ranks.shard.spreads_experts:
         sizes = ExpertSizes(spec.experts.count, spec.experts.top_k, spec.hidden_size, spec.experts.width)
@@ -102,13 +103,9 @@ def _start(
             ranks.experts, ranks.tensor.group, ranks.shard, sizes, capacity.tokens, device
         )
     with ranks.together():
-        if successor:
-            source = matching_folder(spec, successor)
-        else:
-            source = description.folder if dummy else description.locate_weights()
-        model = load_model(
-            spec, source, kernels, dummy=dummy, shard=ranks.shard, tensor=ranks.tensor, exchange=exchange
-        )
+        source = whole.open(successor) if successor else whole.open_first()
+        model = load_model(spec, source, kernels, shard=ranks.shard, tensor=ranks.tensor, exchange=exchange)
+        del source  # it maps the files
         attention = build_attention(spec, ranks.shard, selection, kernels, capacity)
     each = " on each rank" if ranks.everyone.size > 1 else ""
     say(
@@ -117,7 +114,8 @@ def _start(
     if kernels.invariant:
         progress.begin("Running the self-test, and compiling its kernels if they are not cached")
     fingerprint = fingerprinter(kernels, spec, selection, ranks.everyone)
-    name, weights = fingerprint(model.digest), WeightUpdates(model, ranks, fingerprint)
+    name = fingerprint(model.digest)
+    weights = WeightUpdates(model, partial(whole.open, finite=True), ranks, fingerprint)
     for update in updates[1:] if successor else updates:
         weights.stage(update)
         name = weights.commit()

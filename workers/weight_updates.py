@@ -13,13 +13,13 @@ from torch import Tensor
 
 from samebits.errors import RequestError, SamebitsError, StartupError
 from samebits.workers.checkpoints.digest import Digest
-from samebits.workers.checkpoints.files import CONFIG
+from samebits.workers.checkpoints.files import CONFIG, has_adapter
 from samebits.workers.checkpoints.finite import FiniteWeights
 from samebits.workers.checkpoints.rows import WeightSource
 from samebits.workers.checkpoints.stored import StoredWeights
 from samebits.workers.messages import Checkpoint
 from samebits.workers.models.decoder import Model
-from samebits.workers.models.load import open_checked, open_some
+from samebits.workers.models.load import open_some
 from samebits.workers.models.reader import LoadedWeight, WeightReader
 from samebits.workers.models.spec import ModelSpec
 from samebits.workers.models.spec_reader import read_spec
@@ -38,7 +38,14 @@ class _Staged(NamedTuple):
 class WeightUpdates:
     """Every rank of a group makes the same calls, between steps. What one of them refuses, all refuse."""
 
-    def __init__(self, model: Model, ranks: Ranks, fingerprint: Callable[[Digest], str | None]) -> None:
+    def __init__(
+        self,
+        model: Model,
+        open_whole: Callable[[Checkpoint], WeightSource],
+        ranks: Ranks,
+        fingerprint: Callable[[Digest], str | None],
+    ) -> None:
+        self._open_whole = open_whole
         self._spec, self._kernels = model.spec, model.kernels
         self._held = {held.name: held for held in model.held}
         self._digests = {held.name: held.digest for held in model.held}
@@ -93,11 +100,11 @@ class WeightUpdates:
         if not isinstance(given, Checkpoint):
             stored, names = open_some(spec, given, shard, device)
         elif given.partial:
-            stored, names = open_some(spec, _folder(given), shard, device)
+            stored, names = open_some(spec, existing_folder(given.folder), shard, device)
             if given.every_parameter:
                 _check_whole(spec, stored, names)
         else:
-            stored, names = open_checked(spec, matching_folder(spec, given), shard, device), set(self._held)
+            return self._open_whole(given), list(self._held)
         return FiniteWeights(stored), [name for name in self._held if name in names]
 
     def _read(self, source: WeightSource, names: list[str]) -> Iterator[tuple[LoadedWeight, LoadedWeight]]:
@@ -114,12 +121,17 @@ class WeightUpdates:
             yield old, new
 
 
+def spec_of(checkpoint: Checkpoint) -> ModelSpec:
+    folder = existing_folder(checkpoint.folder)
+    return read_spec(folder, json.loads(checkpoint.hf_overrides), has_adapter(folder))
+
+
 def matching_folder(spec: ModelSpec, checkpoint: Checkpoint) -> Path:
     """Refuses a checkpoint whose configuration computes anything else than `spec`."""
-    folder = _folder(checkpoint)
+    folder = existing_folder(checkpoint.folder)
     ours, theirs = (
         json.loads(each.canonical()) | {"quantization": "FP8" if each.uses_fp8 else "none"}
-        for each in (spec, read_spec(folder, json.loads(checkpoint.hf_overrides)))
+        for each in (spec, spec_of(checkpoint))
     )
     for key in ours | theirs:  # either side leaves out a field that is at its default
         served, given = ours.get(key, "its default"), theirs.get(key, "its default")
@@ -141,7 +153,7 @@ def _check_whole(spec: ModelSpec, stored: StoredWeights, names: set[str]) -> Non
             )
 
 
-def _folder(checkpoint: Checkpoint) -> Path:
-    if not (folder := Path(checkpoint.folder)).is_dir():
+def existing_folder(path: str) -> Path:
+    if not (folder := Path(path)).is_dir():
         raise StartupError(f"{folder} is not a folder. Give one that every node has under that path.")
     return folder

@@ -88,8 +88,8 @@ class Supervisor:
 
     async def update_weights(self, checkpoint: Checkpoint, obsolete: Collection[Checkpoint]) -> EngineInfo:
         """No replica may owe an answer. A group that is down gets the new weights before it is admitted."""
-        checkpoint = checkpoint.under(self.config.hf_overrides)
         async with self._updating:
+            checkpoint = checkpoint.under(self.config.hf_overrides).after(self.updates)
             fingerprint = await update_weights(self._serving(), checkpoint)
             kept = [each for each in self.updates if checkpoint.partial and each not in obsolete]
             self._context.updates = (*kept, checkpoint)

@@ -27,6 +27,7 @@ class Flag(NamedTuple):
 _ACCEPTED = {
     "samebits always does this.": """
         enable-prompt-tokens-details enable-tokenizer-info-endpoint language-model-only""",
+    "An adapter may have any rank.": "max-expert-lora-rank= max-lora-rank=",
     "`--reasoning-parser` alone is enough.": "enable-reasoning",
     "A request's `priority` always counts, and equals go in order of arrival.": "scheduling-policy=",
 }
@@ -84,11 +85,10 @@ _IGNORED = {
         enable-flash-late-interaction enable-offline-docs enable-scale-out h11-max-header-count=
         h11-max-incomplete-event-size= max-num-queued-reqs= max-num-queued-tokens=
         max-tokenize-tokens= shutdown-timeout= sse-keep-alive-interval=""",
-    "These matter only with `--enable-lora`.": """
+    "One adapter of any rank is merged into the weights.": """
         default-mm-loras= enable-lora-embedding-modules enable-mixed-moe-lora-format enable-moe-shared-loras
         enable-tower-connector-lora fully-sharded-loras lora-dtype=auto lora-split-k-reduction=
-        lora-target-modules=... max-cpu-loras= max-expert-lora-rank= max-lora-cls-labels= max-lora-rank=
-        max-loras= specialize-active-lora""",
+        max-cpu-loras=1 max-lora-cls-labels= max-loras=1 specialize-active-lora""",
     "Only text is served.": """
         allowed-local-media-path= allowed-media-domains=... disable-chunked-mm-input ec-events-config=
         ec-manager-config= enable-mm-processor-stats encoder-cache-size= interleave-mm-strings
@@ -117,7 +117,7 @@ _REFUSED = {
     "Models only generate text.": """
         convert=auto|none diffusion-config= enable-mm-embeds enable-prompt-embeds io-processor-plugin=
         mm-encoder-only omni pooler-config= runner=auto|generate task=auto|generate""",
-    "Merge the adapter into the weights.": "enable-lora lora-modules=...",
+    "An adapter is applied to every module that it has.": "lora-target-modules=...",
     "Lay the model out with `-tp`, `-dp` and `-ep`.": """
         decode-context-parallel-size=1 enable-elastic-ep pipeline-parallel-size=1
         prefill-context-parallel-size=1""",

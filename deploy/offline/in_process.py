@@ -14,6 +14,7 @@ from samebits.workers.checkpoints.locate import checkpoint_at
 from samebits.workers.checkpoints.named import NamedTensors, on_host
 from samebits.workers.engine import Engine
 from samebits.workers.garbage import rare_collections
+from samebits.workers.messages import Checkpoint
 
 
 class InProcess:
@@ -22,6 +23,7 @@ class InProcess:
         self._engine = Engine(options.engine, description=description)
         self.info = self._engine.info
         self._hf_overrides = options.engine.hf_overrides
+        self._latest: list[Checkpoint] = []  # the last update, if any
         self._intact = True  # false once a write of weights has broken off
 
     def run(self, answers: list[Answer], one_finished: Callable[[], object]) -> None:
@@ -47,13 +49,15 @@ class InProcess:
     def update_weights(self, weights: str | os.PathLike[str] | NamedTensors) -> None:
         engine = self._usable_engine()
         if isinstance(weights, str | os.PathLike):
-            engine.stage_weights(checkpoint_at(weights).under(self._hf_overrides))
+            checkpoint = checkpoint_at(weights).under(self._hf_overrides).after(self._latest)
+            engine.stage_weights(checkpoint)
         else:
+            checkpoint = Checkpoint("in memory", partial=True)
             engine.stage_weights(dict(on_host(weights)))
         with _deferred_interrupt():
             self._intact = False
             engine.commit_weights()
-            self.info, self._intact = engine.info, True
+            self.info, self._latest, self._intact = engine.info, [checkpoint], True
 
     def reset_prefix_cache(self) -> None:
         self._usable_engine().reset_prefix_cache()

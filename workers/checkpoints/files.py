@@ -1,6 +1,7 @@
 """A model folder's small files, and the names of its weight files."""
 
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,8 @@ CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
 _LFS_POINTER = b"version https://git-lfs"
 
@@ -36,6 +39,16 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise StartupError(f"{path} must hold a JSON object. Fix it or download it again.")
     return content
+
+
+def has_adapter(folder: Path) -> bool:
+    return os.access(folder / ADAPTER_CONFIG, os.F_OK)  # pathlib would raise for a folder that is closed
+
+
+def has_only_adapter(folder: Path) -> bool:
+    """Trainers may save the base's config.json beside an adapter, so it is the weights that tell."""
+    weights = ("model*.safetensors*", "pytorch_model*.bin")
+    return has_adapter(folder) and not any(any(folder.glob(pattern)) for pattern in weights)
 
 
 def indexed_shards(folder: Path) -> list[str]:

@@ -17,20 +17,25 @@ from huggingface_hub.utils.tqdm import (
 
 from samebits.errors import RequestError, StartupError
 from samebits.workers.checkpoints.files import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
     CONFIG,
     GENERATION_CONFIG,
     WEIGHTS,
     WEIGHTS_INDEX,
+    has_adapter,
+    has_only_adapter,
     indexed_shards,
 )
-from samebits.workers.messages import Checkpoint
+from samebits.workers.messages import OWN, Checkpoint
 from samebits.workers.progress import progress
 
 _SMALL_FILES = [
     CONFIG,
     GENERATION_CONFIG,
     WEIGHTS_INDEX,
-    "adapter_config.json",
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
     "added_tokens.json",
     "additional_chat_templates/*.jinja",
     "chat_template.jinja",
@@ -74,7 +79,13 @@ def checkpoint_at(folder: str | os.PathLike[str]) -> Checkpoint:
     """New weights, never from the Hub. A link is followed now, so that moving it later changes nothing."""
     if not (path := os.fspath(folder)) or not path.isprintable():
         raise RequestError(f"{path!r} is not the path of a folder. Give a checkpoint's.", "weights")
-    return Checkpoint(os.path.realpath(os.path.expanduser(path)))  # noqa: PTH111  # pathlib's forms can raise
+    path = os.path.realpath(os.path.expanduser(path))  # noqa: PTH111  # pathlib's forms can raise
+    return Checkpoint(path, base=OWN if has_only_adapter(Path(path)) else None)
+
+
+def adapter_at(folder: str) -> Checkpoint:
+    """The adapter in a folder, without any other weights that lie beside it."""
+    return Checkpoint(checkpoint_at(folder).folder, base=OWN)
 
 
 def _locate(model: str, weights: bool, revision: str | None, download_dir: str | None) -> Path:
@@ -89,7 +100,7 @@ def _locate(model: str, weights: bool, revision: str | None, download_dir: str |
             _fetch(model, _weight_names(folder), folder.name, download_dir)  # the same commit
     elif revision:
         raise StartupError(f"{model} is a folder, and --revision is for a model on the Hub. Leave it out.")
-    if not (folder / CONFIG).exists():
+    if not ((folder / CONFIG).exists() or has_adapter(folder)):
         raise StartupError(f"{model} has no {CONFIG}. Give a model in the Hugging Face format.")
     return folder.absolute()
 

@@ -19,7 +19,7 @@ from samebits.workers.checkpoints.wrapped_names import unwrapped
 
 logger = logging.getLogger(__name__)
 
-_FLOATS = {"BF16": "bf16", "F16": "fp16", "F32": "fp32"}
+FLOATS = {"BF16": "bf16", "F16": "fp16", "F32": "fp32"}
 _FP8 = "F8_E4M3"
 _ADVICE = f"Check that {CONFIG} and the weights are of the same model, and that no shard is left out."
 _ADVICE_FOR_SOME = (
@@ -46,7 +46,7 @@ class StoredWeights:
         self._experts = experts
         self._fp8 = fp8
         if isinstance(source, Path):
-            self._tensors = _open_tensors(weight_files(source))
+            self._tensors = open_tensors(weight_files(source))
         else:
             self._tensors = {name: HeldSlice(tensor) for name, tensor in source.items()}
         self._tensors = unwrapped(self._tensors, self.origin, quiet=partial)
@@ -68,7 +68,7 @@ class StoredWeights:
                 self._check_tensor(scales := _place_of_scales(place), fp8=False)
                 used.add(scales.name)
             elif stored != "BF16" and dtype == torch.bfloat16:
-                rounded.add(_FLOATS[stored])
+                rounded.add(FLOATS[stored])
         if surplus := sorted(name for name in self._tensors.keys() - used if not is_spare(name)):
             others = f" (and {len(surplus) - 1} more)" if surplus[1:] else ""
             raise StartupError(
@@ -116,7 +116,7 @@ class StoredWeights:
         dtype: str = tensor.get_dtype()
         if octets and dtype != "U8":
             raise StartupError(f"{place.name} in {self.origin} is stored as {dtype}, and MXFP4 needs U8.")
-        if not octets and dtype not in _FLOATS and not (fp8 and dtype == _FP8):
+        if not octets and dtype not in FLOATS and not (fp8 and dtype == _FP8):
             raise StartupError(
                 f"{place.name} in {self.origin} is stored as {dtype}. Use a checkpoint in bf16, fp16 or "
                 f"fp32, or one with {_FP8} matrices and a quantization_config in its {CONFIG}."
@@ -134,7 +134,7 @@ def _place_of_scales(place: Place) -> Place:
     return Place(f"{place.name}_scale_inv", (*stack, count_blocks(rows), count_blocks(columns)), place.expert)
 
 
-def _open_tensors(paths: list[Path]) -> dict[str, Any]:
+def open_tensors(paths: list[Path]) -> dict[str, Any]:
     """Lazy slices, by name."""
     tensors: dict[str, Any] = {}
     for path in paths:

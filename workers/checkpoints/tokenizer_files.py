@@ -31,13 +31,14 @@ def read_named_tokens(folder: Path) -> dict[str, str]:
     return {name: token for name, token in tokens.items() if isinstance(token, str)}
 
 
-def read_end_token(folder: Path) -> int | None:
+def read_end_tokens(folder: Path) -> list[int]:
     """The id of the tokenizer's `eos_token`."""
+    ends = []
     # Broken files are for the front to refuse, because --skip-tokenizer-init does without them.
     with suppress(StartupError, AttributeError, LookupError, TypeError, ValueError):
-        token = read_named_tokens(folder)["eos_token"]
-        return int(_read_ids(folder)[token])
-    return None
+        ids = _read_ids(folder)
+        ends.append(int(ids[read_named_tokens(folder)["eos_token"]]))
+    return ends
 
 
 def _read_ids(folder: Path) -> dict[str, Any]:

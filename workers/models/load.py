@@ -10,6 +10,7 @@ from samebits.errors import StartupError
 from samebits.kernels.attention.base import AttentionShape
 from samebits.kernels.interface import DecoderKernels, KernelSet
 from samebits.workers.checkpoints.dummy import DummyWeights
+from samebits.workers.checkpoints.expert_names import ExpertNames
 from samebits.workers.checkpoints.files import CONFIG
 from samebits.workers.checkpoints.rows import Rows, WeightSource
 from samebits.workers.checkpoints.stored import StoredWeights
@@ -35,20 +36,19 @@ def attention_shape(spec: ModelSpec, shard: Shard = UNCUT) -> AttentionShape:
 
 def load_model(
     spec: ModelSpec,
-    folder: Path,
+    source: Path | WeightSource,
     kernels: KernelSet[Any],
     *,
-    dummy: bool,
+    dummy: bool = False,
     shard: Shard = UNCUT,
     tensor: TensorParallel = ALONE,
     exchange: ExpertExchange | None = None,
 ) -> Model:
     """Loads this rank's `shard`, with no word to the other ranks."""
-    source: WeightSource
     if dummy:
         source = DummyWeights(kernels.device, fp8=spec.uses_fp8)
-    else:
-        source = open_checked(spec, folder, shard, kernels.device)
+    elif isinstance(source, Path):
+        source = open_checked(spec, source, shard, kernels.device)
     weights = describe_weights(spec, shard)
     progress.begin("Loading the weights", total=sum(name == owner(name) for name in weights))
     reader = WeightReader(weights, source, kernels)
@@ -103,15 +103,23 @@ def open_some(
     return stored, names
 
 
+def expert_namings(spec: ModelSpec) -> list[ExpertNames]:
+    """A stack's name alone does not say how its rows are ordered."""
+    interleaved = spec.experts is not None and spec.experts.biases
+    return [naming for naming in dict.fromkeys(EXPERT_NAMINGS) if naming.interleaved == interleaved]
+
+
 def _open(
     spec: ModelSpec, source: Path | Mapping[str, torch.Tensor], device: torch.device, *, partial: bool
 ) -> StoredWeights:
     experts = spec.experts.count if spec.experts else 0
-    # A stack's name alone does not say how its rows are ordered.
-    interleaved = spec.experts is not None and spec.experts.biases
-    namings = [naming for naming in EXPERT_NAMINGS if naming.interleaved == interleaved]
     return StoredWeights(
-        source, device, experts=experts, expert_namings=namings, fp8=spec.uses_fp8, partial=partial
+        source,
+        device,
+        experts=experts,
+        expert_namings=expert_namings(spec),
+        fp8=spec.uses_fp8,
+        partial=partial,
     )
 
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from samebits.errors import StartupError
 from samebits.kernels.arithmetic import FP8_BLOCK, MAX_VOCABULARY, MXFP4_BLOCK
-from samebits.workers.checkpoints.files import CONFIG, GENERATION_CONFIG, read_json
-from samebits.workers.checkpoints.tokenizer_files import read_end_token
+from samebits.workers.checkpoints.files import ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG, read_json
+from samebits.workers.checkpoints.tokenizer_files import read_end_tokens
 from samebits.workers.models.expert_spec import ExpertSpec
 from samebits.workers.models.families.base import FULL, Family
 from samebits.workers.models.families.registry import FAMILIES, WRAPPERS
@@ -34,9 +34,10 @@ _UNIMPLEMENTED = (
 _SET_BY_A_WRAPPER = ("eos_token_id", "quantization_config", "tie_word_embeddings")
 
 
-def read_spec(folder: Path, overrides: Mapping[str, Any] | None = None) -> ModelSpec:
-    """`overrides` replace keys of config.json."""
-    _refuse_adapter(folder)
+def read_spec(folder: Path, overrides: Mapping[str, Any] | None = None, merging: bool = False) -> ModelSpec:
+    """`overrides` replace keys of config.json. An adapter is refused unless the caller is `merging` it."""
+    if not merging:
+        _refuse_adapter(folder)
     given = Settings(folder / CONFIG, {**read_json(folder / CONFIG), **(overrides or {})})
     given = text_config(given)
     family = FAMILIES[given.choice("model_type", FAMILIES)]
@@ -100,10 +101,10 @@ def text_config(config: Settings) -> Settings:
 
 
 def _refuse_adapter(folder: Path) -> None:
-    if (adapter := folder / "adapter_config.json").exists():
+    if (adapter := folder / ADAPTER_CONFIG).exists():
         raise StartupError(
-            f"{adapter} describes an adapter, which transformers would apply and samebits does not "
-            "implement. Merge it with PEFT's merge_and_unload and save the result to a new folder. For the "
+            f"{adapter} describes an adapter, which cannot be applied here. "
+            "Merge it with PEFT's merge_and_unload and save the result to a new folder. For the "
             f"weights as they are, use a copy of the folder without {adapter.name}."
         )
 
@@ -155,8 +156,7 @@ def _read_end_tokens(config: Settings, vocab_size: int) -> tuple[int, ...]:
     generation = config.path.with_name(GENERATION_CONFIG)
     if generation.exists():
         tokens = tokens + Settings(generation, read_json(generation)).indices("eos_token_id")
-    if (named := read_end_token(config.path.parent)) is not None:  # a chat fine-tune may set only this
-        tokens = [*tokens, named]
+    tokens = tokens + read_end_tokens(config.path.parent)  # a chat fine-tune may set only these
     # An id outside the vocabulary is never drawn, and a request that named it would be refused.
     return tuple(sorted({token for token in tokens if token < vocab_size}))
 

@@ -96,8 +96,8 @@ def test_ray_serves_strings_are_read_alike():
     given |= {"enable_lora": "false", "pipeline-parallel-size": "1", "max_num_batched_tokens": "64"}
     expected = from_keywords("m", max_model_len=2048, served_model_name="a", max_num_batched_tokens=64)
     assert read_arguments(given) == expected
-    with pytest.raises(StartupError, match=r"(?s)--enable-lora .*--kv-cache-dtype fp8"):
-        read_arguments(given | {"enable_lora": "true", "kv_cache_dtype": "fp8"})
+    with pytest.raises(StartupError, match=r"(?s)--enable-prompt-embeds .*--kv-cache-dtype fp8"):
+        read_arguments(given | {"enable_prompt_embeds": "true", "kv_cache_dtype": "fp8"})
 
 
 def test_a_flag_is_in_the_table_once_and_a_declared_option_wins():

@@ -130,7 +130,7 @@ def test_a_revision_and_a_download_dir_are_followed_also_offline(tmp_path, monke
 
 @pytest.mark.parametrize("has_config", [True, False])
 def test_a_node_without_the_weights_downloads_the_fronts_commit(tmp_path, monkeypatch, has_config):
-    monkeypatch.setattr(description, "read_spec", lambda folder: None)
+    monkeypatch.setattr(description, "read_spec", lambda *_: None)
     monkeypatch.chdir(tmp_path)
     described = description.describe_model(EngineConfig(model="owner/open", download_dir="models"))
     monkeypatch.setitem(REVISIONS, "main", TAGGED)  # the branch moves on
