@@ -13,6 +13,7 @@ from samebits.cluster.options.combined import Options
 from samebits.cluster.requests.intake import Intake
 from samebits.cluster.requests.loading import read_model
 from samebits.cluster.routing.router import Router
+from samebits.errors import StartupError
 from samebits.workers.models.description import ModelDescription
 from samebits.workers.progress import progress
 
@@ -29,6 +30,8 @@ class Prepared:
 def prepare(options: Options) -> Prepared:
     """Needs no Ray, so what can be refused is refused quickly, and a download shows its progress here."""
     config = options.engine
+    if config.lora_module and config.lora_module.name in options.front.served_names(config.model):
+        raise StartupError("--lora-modules gives the adapter the base model's name. Choose another.")
     progress.stage = "Reading the model's configuration and tokenizer."  # unlogged: a refusal is one line
     description, intake = read_model(options)
     if config.load_format != "dummy":
@@ -57,6 +60,7 @@ async def open_cluster(prepared: Prepared) -> AsyncIterator[Control]:
 async def open_frontend(prepared: Prepared) -> AsyncIterator[Frontend]:
     async with open_cluster(prepared) as control:
         config, front, fleet = prepared.options
+        control.adapter = config.lora_module
         pushes = Pushes(control, fleet.weight_push_timeout)
         try:
             yield Frontend(

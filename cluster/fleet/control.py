@@ -7,14 +7,19 @@ from typing import Literal, Protocol
 
 from samebits.cluster.fleet.actor import WorkerLocation
 from samebits.cluster.routing.router import Router
-from samebits.workers.config import EngineConfig
-from samebits.workers.messages import Checkpoint, EngineInfo
+from samebits.errors import RequestError
+from samebits.workers.config import EngineConfig, LoraModule
+from samebits.workers.messages import OWN, Checkpoint, EngineInfo
 
 logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.005  # polling adds nothing to the path of a token
 
 PauseMode = Literal["wait", "abort", "keep"]
+
+
+class UnknownAdapterError(RequestError):
+    """It is not the one that is loaded."""
 
 
 class Fleet(Protocol):
@@ -40,6 +45,8 @@ class Control:
     def __init__(self, router: Router, fleet: Fleet) -> None:
         self.router = router
         self.fleet = fleet
+        self.adapter: LoraModule | None = None  # that is served under a name of its own
+        self._unadapted = Checkpoint(OWN)  # what unloading it goes back to
         self._one_update = asyncio.Lock()
 
     async def pause(self, mode: PauseMode) -> None:
@@ -64,6 +71,13 @@ class Control:
         # A caller that leaves must not stop it between the phases.
         return await asyncio.shield(self._update(checkpoint, obsolete))
 
+    async def load_adapter(self, name: str, checkpoint: Checkpoint) -> str | None:
+        """In the place of any other. Returns the new fingerprint."""
+        return await asyncio.shield(self._load(name, checkpoint))
+
+    async def unload_adapter(self, name: str) -> str | None:
+        return await asyncio.shield(self._unload(name))
+
     async def needed(self) -> tuple[Checkpoint, ...]:
         """What a restart would read, once the updates that were asked for are over."""
         async with self._one_update:
@@ -74,16 +88,41 @@ class Control:
         self.router.forget_prefixes()
 
     async def _update(self, checkpoint: Checkpoint, obsolete: Collection[Checkpoint]) -> str | None:
-        router = self.router
         async with self._one_update:
-            router.updating = True
-            try:
-                while not router.quiet:
-                    await asyncio.sleep(_POLL_SECONDS)
-                router.weights_updated(await self.fleet.update_weights(checkpoint, obsolete))
-            finally:
-                router.updating = False
-                router.dispatch()
-        fingerprint = router.info.fingerprint
-        logger.info("Serving the weights of %s, with fingerprint %s.", checkpoint.folder, fingerprint)
+            if self.adapter and checkpoint.base is None:
+                raise RequestError(
+                    f"The old weights stay: the adapter {self.adapter.name!r} is loaded, and these would "
+                    "drop it. Call /v1/unload_lora_adapter first.",
+                    "weights",
+                )
+            adapter = self.adapter._replace(path=checkpoint.folder) if self.adapter else None
+            return await self._write(checkpoint, obsolete, adapter)
+
+    async def _load(self, name: str, checkpoint: Checkpoint) -> str | None:
+        async with self._one_update:
+            if not self.adapter:
+                self._unadapted = next(iter(self.fleet.updates), Checkpoint(OWN))
+            return await self._write(checkpoint, (), LoraModule(name, checkpoint.folder))
+
+    async def _unload(self, name: str) -> str | None:
+        async with self._one_update:
+            if not (self.adapter and self.adapter.name == name):
+                raise UnknownAdapterError(f"No adapter {name!r} is loaded. /v1/models names the one that is.")
+            return await self._write(self._unadapted, (), None)
+
+    async def _write(
+        self, checkpoint: Checkpoint, obsolete: Collection[Checkpoint], adapter: LoraModule | None
+    ) -> str | None:
+        router = self.router
+        router.updating = True
+        try:
+            while not router.quiet:
+                await asyncio.sleep(_POLL_SECONDS)
+            router.weights_updated(await self.fleet.update_weights(checkpoint, obsolete))
+            self.adapter = adapter
+        finally:
+            router.updating = False
+            router.dispatch()
+        fingerprint, origin = router.info.fingerprint, checkpoint.folder or "the model"
+        logger.info("Serving the weights of %s, with fingerprint %s.", origin, fingerprint)
         return fingerprint

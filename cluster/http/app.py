@@ -6,7 +6,7 @@ from typing import Any
 from fastapi import APIRouter, FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 
-from samebits.cluster.http import costs, weights
+from samebits.cluster.http import adapters, costs, weights
 from samebits.cluster.http.auth import RequireKey
 from samebits.cluster.http.bodies import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from samebits.cluster.http.body_limit import LimitBody
@@ -32,7 +32,8 @@ def create_app(frontend: Frontend) -> FastAPI:
     app.state.frontend = frontend
     app.state.admission = AdmissionLimit(frontend.front.max_open_answers)
     app.include_router(routes)
-    app.include_router(weights.routes, include_in_schema=frontend.control is not None)
+    for for_trainers in (weights.routes, adapters.routes):
+        app.include_router(for_trainers, include_in_schema=frontend.control is not None)
     handle_errors(app)
     app.add_middleware(LimitBody, limit=frontend.front.max_body_bytes)
     if api_key := frontend.front.api_key:
@@ -67,6 +68,8 @@ async def models(request: Request) -> Json:
         "root": frontend.model,
         "max_model_len": frontend.router.info.max_model_len,
     }
+    if frontend.adapter:
+        card |= {"root": frontend.adapter.path, "parent": frontend.base_names[0]}
     return {"object": "list", "data": [{"id": name} | card for name in frontend.served_names]}
 
 

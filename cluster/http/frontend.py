@@ -30,6 +30,7 @@ from samebits.cluster.routing.router import Router
 from samebits.cluster.text.limits import at_most
 from samebits.cluster.text.tokenizer import Prompt
 from samebits.errors import RequestError, SamebitsError
+from samebits.workers.config import LoraModule
 
 _Result = TypeVar("_Result")
 
@@ -59,23 +60,39 @@ class Frontend:
         self.router = router
         self.control = control if front.enable_weight_updates else None
         self.pushes = pushes
-        self.served_names = front.served_names(model)
-        self.served_name = self.served_names[0]
+        self._control = control
+        self.base_names = front.served_names(model)
         self.created = int(time.time())
         self.budget = MemoryBudget(front.max_front_memory)
         self.turns = asyncio.Lock()  # see `write_chunks`
-        self.metrics = Metrics(router, self.budget, self.served_name, log=not front.disable_log_stats)
+        self.metrics = Metrics(router, self.budget, self.base_names[0], log=not front.disable_log_stats)
         # Slow work of each kind queues behind its own kind alone, and never on the event loop.
         self._ordinary = ThreadPoolExecutor(8, "intake")
         self._grammars = ThreadPoolExecutor(4, "intake-grammar")
         self._large = ThreadPoolExecutor(2, "intake-large")
         self.parsers = ThreadPoolExecutor(2, "intake-parser")  # of large bodies
 
+    @property
+    def adapter(self) -> LoraModule | None:
+        return self._control.adapter if self._control else None
+
+    @property
+    def served_names(self) -> list[str]:
+        return [self.adapter.name] if self.adapter else self.base_names
+
+    @property
+    def served_name(self) -> str:
+        return self.served_names[0]
+
     def check(self, body: ForModel) -> None:
-        if body.model and body.model not in self.served_names:
-            message = f"The model {body.model!r} is not served here. Ask for {self.served_name!r}."
-            raise UnknownModelError(message, "model")
+        self._check_name(body.model)
         body.refuse_unknown_fields()
+
+    def _check_name(self, name: str | None) -> None:
+        if name and name not in self.served_names:
+            why = "while an adapter is merged into it" if name in self.base_names else "here"
+            message = f"The model {name!r} is not served {why}. Ask for {self.served_name!r}."
+            raise UnknownModelError(message, "model")
 
     async def aside(
         self, work: Callable[[], _Result], exchange: Exchange, lane: Executor | None = None
@@ -156,6 +173,7 @@ class Frontend:
         try:
             with self.metrics.watch(answers, arrived):
                 await handle.placed()
+                self._check_name(body.model)  # an adapter may have come or gone while it waited
                 yield Reply(
                     handle, choices, self.served_name, answers[0].fingerprint, exchange.id, self.turns
                 )

@@ -32,7 +32,11 @@ class _IfEnabled(APIRoute):
         return handle
 
 
-routes = APIRouter(responses={"4XX": ERROR_SCHEMA, "5XX": ERROR_SCHEMA}, route_class=_IfEnabled)
+def trainer_routes() -> APIRouter:
+    return APIRouter(responses={"4XX": ERROR_SCHEMA, "5XX": ERROR_SCHEMA}, route_class=_IfEnabled)
+
+
+routes = trainer_routes()
 
 
 class PauseBody(BaseModel):
@@ -96,7 +100,7 @@ async def pause(
     await control.pause(mode or body.mode)
     if body.clear_cache if clear_cache is None else clear_cache:
         control.reset_prefix_cache()
-    return _state(control)
+    return state(control)
 
 
 @routes.get("/is_paused")
@@ -107,7 +111,7 @@ async def is_paused(control: Controlled) -> Json:
 @routes.post("/resume")
 async def resume(control: Controlled) -> Json:
     control.resume()
-    return _state(control)
+    return state(control)
 
 
 @routes.post("/update_weights")
@@ -121,14 +125,14 @@ async def update_weights(control: Controlled, pushes: Pushed, metrics: Measured,
         raise
     if not isinstance(source, str):
         await pushes.receive(*source)
-        return _state(control)
+        return state(control)
     try:
         with metrics.weight_update():
             fingerprint = await control.update_weights(checkpoint_at(source))
     except RequestError as error:
         raise RequestError(str(error), "weight_dir") from None
     await pushes.remove_unneeded()
-    return _state(control) | {"system_fingerprint": fingerprint}
+    return state(control) | {"system_fingerprint": fingerprint}
 
 
 @routes.get("/get_world_size")
@@ -140,13 +144,13 @@ async def get_world_size(pushes: Pushed) -> Json:
 @routes.post("/init_weight_transfer_engine")
 async def init_weight_transfer_engine(control: Controlled, pushes: Pushed, body: InitBody) -> Json:
     await pushes.connect(body.init_info.group())
-    return _state(control)
+    return state(control)
 
 
 @routes.post("/start_weight_update")
 async def start_weight_update(control: Controlled, pushes: Pushed, body: StartBody | None = None) -> Json:
     await pushes.start()
-    return _state(control)
+    return state(control)
 
 
 @routes.post("/finish_weight_update")
@@ -155,26 +159,28 @@ async def finish_weight_update(
 ) -> Json:
     with metrics.weight_update():
         fingerprint = await pushes.finish()
-    return _state(control) | {"system_fingerprint": fingerprint}
+    return state(control) | {"system_fingerprint": fingerprint}
 
 
 @routes.post("/shutdown_weight_transfer_engine")
 async def shutdown_weight_transfer_engine(control: Controlled, pushes: Pushed) -> Json:
     pushes.disconnect()
-    return _state(control)
+    return state(control)
 
 
 @routes.post("/reset_prefix_cache")
 async def reset_prefix_cache(control: Controlled) -> Json:
     control.reset_prefix_cache()
-    return _state(control) | {"success": True}
+    return state(control) | {"success": True}
 
 
 @routes.get("/server_info")
 async def server_info(control: Controlled, request: Request) -> Json:
     """The parts of vLLM's configuration that trainers read. It is JSON whatever `config_format` says."""
     frontend, info, config = request.app.state.frontend, control.router.info, control.fleet.config
-    return _state(control) | {
+    adapter = control.adapter
+    return state(control) | {
+        "lora_adapter": adapter._asdict() if adapter else None,
         "vllm_config": {
             "model_config": {
                 "model": frontend.model,
@@ -190,11 +196,11 @@ async def server_info(control: Controlled, request: Request) -> Json:
                 "data_parallel_size": config.data_parallel_size,
                 "enable_expert_parallel": config.enable_expert_parallel,
             },
-            "lora_config": None,
+            "lora_config": {"max_loras": 1} if adapter or config.enable_lora else None,
             "weight_transfer_config": {"backend": "nccl"} if info.device == "cuda" else None,
-        }
+        },
     }
 
 
-def _state(control: Control) -> Json:
+def state(control: Control) -> Json:
     return {"paused": control.router.paused, "system_fingerprint": control.router.info.fingerprint}
