@@ -11,6 +11,7 @@ import torch
 from samebits.errors import RequestError
 from samebits.workers.config import EngineConfig
 from samebits.workers.execution.runner import PendingStep
+from samebits.workers.execution.sleep import Sleeper
 from samebits.workers.grammars import Grammars
 from samebits.workers.messages import Checkpoint, EngineStats, Request, Update
 from samebits.workers.models.description import ModelDescription
@@ -22,6 +23,8 @@ from samebits.workers.orders import (
     GrammarSlow,
     MaskReady,
     Order,
+    Refusable,
+    Release,
     ResetCache,
     StageWeights,
     WeightOrder,
@@ -30,6 +33,7 @@ from samebits.workers.parallel.rank_info import RankInfo
 from samebits.workers.scheduling.blocks import BlockPool
 from samebits.workers.scheduling.scheduler import Scheduler
 from samebits.workers.scheduling.sharing import Caching
+from samebits.workers.sleep_levels import Part
 from samebits.workers.startup import start
 from samebits.workers.validation import check_whole_request
 from samebits.workers.weight_updates import Source
@@ -72,6 +76,8 @@ class Engine:
         )
         self._grammars = Grammars(description.tokenizer_json, self.info.vocab_size, self.info.eos_token_ids)
         self._pending: PendingStep | None = None
+        graphs = self.info.device == "cuda" and not config.enforce_eager
+        self._sleeper = Sleeper(self.runner, self.lockstep.ranks, self.info.cache_blocks, graphs=graphs)
 
     @property
     def busy(self) -> bool:
@@ -95,6 +101,8 @@ class Engine:
         )
 
     def add(self, request: Request) -> None:
+        if self._sleeper.released:
+            raise RequestError("The engine is asleep. Wake it up first.")
         check_whole_request(request, self.info)
         self.scheduler.add(
             request, None if request.sampling.grammar is None else self._grammars.start(request)
@@ -134,6 +142,16 @@ class Engine:
         self.scheduler.pool.forget()
         self.info = replace(self.info, fingerprint=self._weights.commit())
 
+    def release(self, parts: tuple[Part, ...]) -> None:
+        """Sleep without these parts, or with none wake up. Weights can be updated either way.
+
+        With EP, call it as `stage_weights`. After a RequestError, it holds what it held before.
+        """
+        self._settle(Release(parts))
+        if parts:
+            self.scheduler.pool.forget()
+        self._sleeper.hold_all_but(parts)
+
     def _settle(self, order: WeightOrder | None = None) -> None:
         """Bring every rank of the group to rest after the same step, and then pass on the order."""
         if self.lockstep.follows:  # its leader has done that
@@ -169,6 +187,8 @@ class Engine:
             case CommitWeights():
                 self.commit_weights()
                 return self.info.fingerprint
+            case Release(parts):
+                self.release(parts)
             case _:
                 assert_never(order)
         return None
@@ -180,7 +200,7 @@ class Engine:
                 try:
                     self.execute(order)
                 except RequestError:
-                    if not isinstance(order, StageWeights):  # which the leader has refused too
+                    if not isinstance(order, Refusable):  # which the leader has refused too
                         raise
             if not (orders and isinstance(orders[-1], WeightOrder)):  # these come in place of a step
                 self._step()
@@ -248,7 +268,7 @@ class Engine:
         self._pending = None
         self._grammars.close()
         self.runner.graphs.free()
-        del self.runner, self._weights
+        del self.runner, self._weights, self._sleeper
         self.lockstep.close()
         if on_gpu:
             gc.collect()

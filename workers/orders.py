@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from samebits.workers.messages import Checkpoint, Request
+from samebits.workers.sleep_levels import Part
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,5 +55,14 @@ class CommitWeights:
     """Write the weights that were staged last."""
 
 
-WeightOrder = StageWeights | CommitWeights
+@dataclass(frozen=True, slots=True)
+class Release:
+    """Give up the device's memory for these parts, and hold all others."""
+
+    parts: tuple[Part, ...]
+
+
+# Each comes in the place of a step, and gets a report.
+WeightOrder = StageWeights | CommitWeights | Release
+Refusable = StageWeights | Release
 Order = Add | Abort | GrammarReady | GrammarSlow | MaskReady | ResetCache | WeightOrder

@@ -21,7 +21,7 @@ from samebits.errors import RequestError, SamebitsError
 from samebits.workers.config import EngineConfig
 from samebits.workers.garbage import rare_collections
 from samebits.workers.messages import Checkpoint, Update
-from samebits.workers.orders import Add, StageWeights, WeightOrder
+from samebits.workers.orders import Add, Refusable, WeightOrder
 from samebits.workers.parallel.rank_info import RankInfo
 from samebits.workers.progress import progress
 
@@ -122,7 +122,7 @@ class RankActor:
                 if isinstance(order, Add):
                     refusal = Update(order.request.id, finish_reason="error", error=str(error))
                     line.send(wire.Step(line.rank, [refusal], engine.stats))
-                elif isinstance(order, StageWeights):
+                elif isinstance(order, Refusable):
                     line.send(wire.WeightsReport(line.rank, None, str(error)))
                 else:
                     raise

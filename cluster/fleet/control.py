@@ -1,8 +1,8 @@
-"""What a trainer does to a running cluster: pause it, give it new weights, and let it go on."""
+"""What a trainer does to a running cluster: pause it, put it to sleep, and give it new weights."""
 
 import asyncio
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Literal, Protocol
 
 from samebits.cluster.fleet.actor import WorkerLocation
@@ -10,6 +10,7 @@ from samebits.cluster.routing.router import Router
 from samebits.errors import RequestError
 from samebits.workers.config import EngineConfig, LoraModule
 from samebits.workers.messages import OWN, Checkpoint, EngineInfo
+from samebits.workers.sleep_levels import Asleep, Part, after_sleep, after_wake
 
 logger = logging.getLogger(__name__)
 
@@ -36,6 +37,8 @@ class Fleet(Protocol):
         self, checkpoint: Checkpoint, obsolete: Collection[Checkpoint]
     ) -> EngineInfo: ...
 
+    async def release(self, parts: tuple[Part, ...]) -> None: ...
+
     def reset_prefix_caches(self) -> None: ...
 
 
@@ -45,6 +48,7 @@ class Control:
     def __init__(self, router: Router, fleet: Fleet) -> None:
         self.router = router
         self.fleet = fleet
+        self.asleep: Asleep = None
         self.adapter: LoraModule | None = None  # that is served under a name of its own
         self._unadapted = Checkpoint(OWN)  # what unloading it goes back to
         self._one_update = asyncio.Lock()
@@ -53,16 +57,20 @@ class Control:
         """Returns when no replica has work, or when somebody has resumed."""
         router = self.router
         router.paused = True
-        if mode == "abort":
-            router.abort_begun()
-        elif mode == "keep":
-            router.keep_begun()
+        self._set_aside(mode)
         while router.paused and not router.quiet:
             await asyncio.sleep(_POLL_SECONDS)
 
     def resume(self) -> None:
         self.router.paused = False
         self.router.dispatch()
+
+    async def sleep(self, level: int, mode: PauseMode = "wait") -> None:
+        """Requests wait until all of it is awake again."""
+        await asyncio.shield(self._sleep(level, mode))
+
+    async def wake_up(self, tags: Iterable[str] | None) -> None:
+        await asyncio.shield(self._wake_up(tags))
 
     async def update_weights(
         self, checkpoint: Checkpoint, obsolete: Collection[Checkpoint] = ()
@@ -86,6 +94,40 @@ class Control:
     def reset_prefix_cache(self) -> None:
         self.fleet.reset_prefix_caches()
         self.router.forget_prefixes()
+
+    def _set_aside(self, mode: PauseMode) -> None:
+        if mode == "abort":
+            self.router.abort_begun()
+        elif mode == "keep":
+            self.router.keep_begun()
+
+    async def _sleep(self, level: int, mode: PauseMode) -> None:
+        router = self.router
+        async with self._one_update:
+            parts = after_sleep(self.asleep, level)
+            router.asleep = True
+            self._set_aside(mode)
+            while not router.quiet:
+                await asyncio.sleep(_POLL_SECONDS)
+            self.asleep = parts
+            await self.fleet.release(parts)
+            if parts:
+                router.forget_prefixes()
+        logger.info("Asleep, at level %d.", level)
+
+    async def _wake_up(self, tags: Iterable[str] | None) -> None:
+        async with self._one_update:
+            left = after_wake(self.asleep, tags)
+            if left == self.asleep:
+                return
+            await self.fleet.release(left or ())
+            self.asleep = left
+            if left is None:
+                self.router.wake()
+                logger.info("Awake.")
+            # A worker that died meanwhile restarts only now, and the trainer's next update needs one.
+            while "weights" not in (left or ()) and self.router.recovering:
+                await asyncio.sleep(_POLL_SECONDS)
 
     async def _update(self, checkpoint: Checkpoint, obsolete: Collection[Checkpoint]) -> str | None:
         async with self._one_update:

@@ -11,7 +11,7 @@ from typing import Protocol
 import ray
 
 from samebits.cluster.fleet.actor import WorkerLocation
-from samebits.cluster.fleet.weight_update import update_weights
+from samebits.cluster.fleet.weight_update import release, update_weights
 from samebits.cluster.fleet.worker_group import FleetContext, WorkerGroup
 from samebits.cluster.options.fleet import FleetOptions
 from samebits.cluster.requests.handle import RequestHandle
@@ -24,6 +24,7 @@ from samebits.workers.messages import Checkpoint, EngineInfo
 from samebits.workers.models.description import ModelDescription
 from samebits.workers.orders import ResetCache
 from samebits.workers.progress import progress
+from samebits.workers.sleep_levels import Part
 
 logger = logging.getLogger(__name__)
 
@@ -51,6 +52,9 @@ class Supervisor:
         self._locations: dict[int, list[WorkerLocation]] = {}  # by group
         self._keepers: list[asyncio.Task[None]] = []
         self._updating = asyncio.Lock()  # no group is admitted during an update
+        self._released: tuple[Part, ...] = ()
+        self._may_load = asyncio.Event()  # not while a trainer has the memory that the weights would take
+        self._may_load.set()
 
     async def start(self) -> EngineInfo:
         """A failure here is final: what cannot load once is not tried again."""
@@ -96,6 +100,16 @@ class Supervisor:
             self._info = replace(self._info, fingerprint=fingerprint)
             return self._info
 
+    async def release(self, parts: tuple[Part, ...]) -> None:
+        """No replica may owe an answer. A group that is down gets the order before it is admitted."""
+        async with self._updating:
+            await release(self._serving(), parts, self._released)
+            self._released = parts
+            if "weights" in parts:
+                self._may_load.clear()
+            else:
+                self._may_load.set()
+
     def reset_prefix_caches(self) -> None:
         for group in self._serving():
             group.broadcast(ResetCache())
@@ -138,6 +152,9 @@ class Supervisor:
             try:
                 self._retire(number)
                 await asyncio.sleep(pause(troubles + attempt, self._context.options.max_restart_delay))
+                if not self._may_load.is_set():
+                    logger.info("The restart of %s waits until the server is woken.", self._name(number))
+                    await self._may_load.wait()
                 self._context.said.clear()  # so that this start logs its stages too
                 for replica in self._members(number):  # a lost node may take long to be replaced
                     await self._context.placement.reserve(replica.rank, math.inf)
@@ -162,6 +179,8 @@ class Supervisor:
             if not any(update is loaded for loaded in group.updates):
                 fingerprint = await update_weights([group], update)
                 infos = [replace(info, fingerprint=fingerprint) for info in infos]
+        if self._released:
+            await release([group], self._released, ())
         return infos
 
     def _serving(self) -> list[WorkerGroup]:

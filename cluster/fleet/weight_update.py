@@ -1,4 +1,4 @@
-"""The two phases of a weight update: every group checks the new weights, and only then does any write."""
+"""Orders that every group carries out, or none: a weight update, in two phases, and sleep."""
 
 import asyncio
 
@@ -7,7 +7,8 @@ from samebits.cluster.requests.handle import UnavailableError
 from samebits.cluster.routing import wire
 from samebits.errors import RequestError
 from samebits.workers.messages import Checkpoint
-from samebits.workers.orders import CommitWeights, StageWeights, WeightOrder
+from samebits.workers.orders import CommitWeights, Release, StageWeights, WeightOrder
+from samebits.workers.sleep_levels import Part
 
 
 async def update_weights(groups: list[WorkerGroup], checkpoint: Checkpoint) -> str | None:
@@ -34,6 +35,15 @@ async def update_weights(groups: list[WorkerGroup], checkpoint: Checkpoint) -> s
     if not any(await _ask(groups, CommitWeights())):
         raise UnavailableError("Every replica was lost during the write. They restart with the old weights.")
     return fingerprints.pop()
+
+
+async def release(groups: list[WorkerGroup], parts: tuple[Part, ...], before: tuple[Part, ...]) -> None:
+    """The groups must owe no answers. If one refuses, all go back to releasing what they did `before`."""
+    for reports in await _ask(groups, Release(parts)):
+        for report in reports or ():
+            if report.refusal is not None:
+                await _ask(groups, Release(before))
+                raise UnavailableError(report.refusal)
 
 
 async def _ask(groups: list[WorkerGroup], order: WeightOrder) -> list[list[wire.WeightsReport] | None]:

@@ -6,7 +6,7 @@ from typing import Any
 from fastapi import APIRouter, FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 
-from samebits.cluster.http import adapters, costs, weights
+from samebits.cluster.http import adapters, costs, sleep, weights
 from samebits.cluster.http.auth import RequireKey
 from samebits.cluster.http.bodies import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from samebits.cluster.http.body_limit import LimitBody
@@ -32,7 +32,7 @@ def create_app(frontend: Frontend) -> FastAPI:
     app.state.frontend = frontend
     app.state.admission = AdmissionLimit(frontend.front.max_open_answers)
     app.include_router(routes)
-    for for_trainers in (weights.routes, adapters.routes):
+    for for_trainers in (weights.routes, adapters.routes, sleep.routes):
         app.include_router(for_trainers, include_in_schema=frontend.control is not None)
     handle_errors(app)
     app.add_middleware(LimitBody, limit=frontend.front.max_body_bytes)

@@ -27,6 +27,7 @@ class Flag(NamedTuple):
 _ACCEPTED = {
     "samebits always does this.": """
         enable-prompt-tokens-details enable-tokenizer-info-endpoint language-model-only""",
+    "Sleep works without it. A server's routes for it need `--enable-weight-updates`.": "enable-sleep-mode",
     "An adapter may have any rank.": "max-expert-lora-rank= max-lora-rank=",
     "`--reasoning-parser` alone is enough.": "enable-reasoning",
     "A request's `priority` always counts, and equals go in order of arrival.": "scheduling-policy=",
@@ -49,7 +50,7 @@ _IGNORED = {
         watermark=""",
     "The weights and the cache stay on the device, within `--gpu-memory-utilization`.": """
         cpu-offload-gb=0 cpu-offload-params=... disable-hybrid-kv-cache-manager enable-cumem-allocator
-        enable-extensible-kv-cache enable-nccl-comm-suspend enable-sleep-mode kv-cache-dtype-skip-layers=...
+        enable-extensible-kv-cache enable-nccl-comm-suspend kv-cache-dtype-skip-layers=...
         kv-cache-memory-bytes= kv-offloading-backend= kv-offloading-size= offload-backend=
         offload-group-size=0 offload-num-in-group= offload-params=... offload-prefetch-step=
         prefix-cache-retention-interval= prefix-caching-hash-algo= prefix-match-unit= sleep-mode-backend=

@@ -31,13 +31,14 @@ class Router:
     ) -> None:
         self.info = info
         self.failovers = 0
-        self.paused = self.updating = False  # either holds back the handles that are not begun
+        self.paused = self.updating = self.asleep = False  # each holds back the handles that are not begun
         self.fatal_error: str | None = None  # why no replica will ever serve again
         self._replicas = replicas
         self._options = options
         self._affinity = Affinity(info.block_size) if caching and len(replicas) > 1 else None
         self._closing = False
-        self._keeping = False  # the begun handles are held back too, until neither of those two holds
+        self._keeping = False  # the begun handles are held back too, until none of those three holds
+        self._woken_at = 0.0
         self._spare_ids = itertools.count(-1, -1)
         self._unreleased: set[RequestHandle] = set()
         # In order, each with its deadline.
@@ -103,6 +104,11 @@ class Router:
         return sum(replica.restarts for replica in self._replicas)
 
     @property
+    def recovering(self) -> bool:
+        """Whether no replica is up, and one is still to come."""
+        return not (self._ready() or self.fatal_error or self._closing)
+
+    @property
     def quiet(self) -> bool:
         """Whether no answer is begun and unfinished, unless it is kept. One in a failover counts."""
         failing_over = not self._keeping and any(handle.begun for handle in self._waiting)
@@ -129,6 +135,10 @@ class Router:
             for _, answer in handle.unfinished() if handle.begun else ():
                 answer.go_on_with(info.fingerprint)
 
+    def wake(self) -> None:
+        self.asleep, self._woken_at = False, time.monotonic()
+        self.dispatch()
+
     def abort_begun(self) -> None:
         """Their answers end with the tokens that they have."""
         for handle in [handle for handle in self._unreleased if handle.begun]:
@@ -151,6 +161,8 @@ class Router:
     async def drain(self) -> None:
         """Refuses new requests, and waits for the open ones for up to `drain_timeout`."""
         self._closing, self.paused = True, False
+        if self.asleep and self.quiet:  # the trainer has the memory that an answer would need
+            self._fail_all(_SHUTTING_DOWN)
         self.dispatch()
         if self._unreleased:
             limit = self._options.drain_timeout
@@ -167,7 +179,7 @@ class Router:
 
     def dispatch(self) -> None:
         """Sends on the waiting handles, in order, while there is a replica for the first."""
-        holding = self.paused or self.updating
+        holding = self.paused or self.updating or self.asleep
         self._keeping &= holding
         while self._waiting and (ready := self._ready()) and not self._isolating():
             handle = next(iter(self._waiting))
@@ -240,9 +252,10 @@ class Router:
         self._waiting[handle] = loop.call_later(self._options.replica_wait, self._expire, handle)
 
     def _expire(self, handle: RequestHandle) -> None:
-        """Only time counts in which no replica is up, and none comes further in loading."""
-        outage = time.monotonic() - max(max(each.lost_at, each.progressed_at) for each in self._replicas)
-        if (left := 1 if self._ready() else self._options.replica_wait - outage) > 0:
+        """Only time awake counts in which no replica is up, and none comes further in loading."""
+        since = max(self._woken_at, *(max(each.lost_at, each.progressed_at) for each in self._replicas))
+        outage = time.monotonic() - since
+        if (left := 1 if self._ready() or self.asleep else self._options.replica_wait - outage) > 0:
             self._waiting[handle] = asyncio.get_running_loop().call_later(left, self._expire, handle)
             return
         self._stop_waiting(handle)

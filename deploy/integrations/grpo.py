@@ -94,7 +94,8 @@ class ExactGRPOTrainer(GapLoggingTrainer):
                 "gpu_memory_utilization": min(_share_in_use(device) + args.vllm_gpu_memory_utilization, 1),
                 "max_model_len": args.vllm_max_model_length,
             }
-            self.sampler = LocalSampler(config, {**defaults, **(llm_options or {})})
+            options = {**defaults, **(llm_options or {})}
+            self.sampler = LocalSampler(config, options, sleeps=args.vllm_enable_sleep_mode)
         else:
             # Trainer pushes no folder to the Hub whose name starts like this.
             folder = Path(weights_dir or Path(args.output_dir, "_served"))

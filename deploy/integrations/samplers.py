@@ -51,9 +51,12 @@ def _failed(row: int, reason: str | None) -> SamebitsError:
 
 
 class LocalSampler:
-    """It starts with random weights, since the trainer's need not be those of any folder."""
+    """It starts with random weights, since the trainer's need not be those of any folder.
 
-    def __init__(self, config: Any, options: Mapping[str, Any]) -> None:
+    If it `sleeps`, it holds the device's memory only from a `load` or a `sample` to the end of that `sample`.
+    """
+
+    def __init__(self, config: Any, options: Mapping[str, Any], *, sleeps: bool = False) -> None:
         fixed = {
             "invariant": True,
             "load_format": "dummy",
@@ -65,16 +68,23 @@ class LocalSampler:
         self._folder = tempfile.TemporaryDirectory()
         write_config(config, Path(self._folder.name))
         self.llm = LLM(self._folder.name, **fixed, **options)
+        self._sleeps = sleeps
+        if sleeps:
+            self.llm.sleep()
 
     def load(self, weights: Weights) -> None:
+        self.llm.wake_up(["weights"])  # or each matrix would go to the device, back, and there again
         self.llm.update_weights(weights)
 
     def sample(self, prompts: Sequence[list[int]], seeds: Sequence[int], settings: Settings) -> list[Rollout]:
+        self.llm.wake_up()
         results = self.llm.generate(
             [{"prompt_token_ids": prompt} for prompt in prompts],
             [SamplingParams(seed=seed, logprobs=0, detokenize=False, **settings) for seed in seeds],
             use_tqdm=False,
         )
+        if self._sleeps:
+            self.llm.sleep()
         rollouts = []
         for row, answer in enumerate(result.outputs[0] for result in results):
             if answer.finish_reason not in ("stop", "length"):

@@ -3,7 +3,7 @@
 import os
 import signal
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 from samebits.cluster.options.combined import Options
@@ -15,6 +15,7 @@ from samebits.workers.checkpoints.named import NamedTensors, on_host
 from samebits.workers.engine import Engine
 from samebits.workers.garbage import rare_collections
 from samebits.workers.messages import Checkpoint
+from samebits.workers.sleep_levels import Asleep, after_sleep, after_wake
 
 
 class InProcess:
@@ -22,6 +23,7 @@ class InProcess:
         description, self.intake = read_model(options)
         self._engine = Engine(options.engine, description=description)
         self.info = self._engine.info
+        self.asleep: Asleep = None
         self._hf_overrides = options.engine.hf_overrides
         self._latest: list[Checkpoint] = []  # the last update, if any
         self._intact = True  # false once a write of weights has broken off
@@ -59,11 +61,22 @@ class InProcess:
             engine.commit_weights()
             self.info, self._latest, self._intact = engine.info, [checkpoint], True
 
+    def sleep(self, level: int) -> None:
+        self._release(after_sleep(self.asleep, level))
+
+    def wake_up(self, tags: Iterable[str] | None) -> None:
+        self._release(after_wake(self.asleep, tags))
+
     def reset_prefix_cache(self) -> None:
         self._usable_engine().reset_prefix_cache()
 
     def close(self) -> None:
         self._engine.close()
+
+    def _release(self, asleep: Asleep) -> None:
+        with _deferred_interrupt():
+            self._usable_engine().release(asleep or ())
+            self.asleep = asleep
 
     def _usable_engine(self) -> Engine:
         if not self._intact:

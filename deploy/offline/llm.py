@@ -19,6 +19,7 @@ from samebits.deploy.offline.outputs import RequestOutput, request_output
 from samebits.errors import RequestError, SamebitsError
 from samebits.workers.garbage import rare_collections
 from samebits.workers.messages import EngineInfo
+from samebits.workers.sleep_levels import Asleep
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
@@ -40,6 +41,13 @@ class TokensPrompt(TypedDict):
 class Host(Protocol):
     intake: Intake
     info: EngineInfo
+
+    @property
+    def asleep(self) -> Asleep: ...
+
+    def sleep(self, level: int) -> None: ...
+
+    def wake_up(self, tags: Iterable[str] | None) -> None: ...
 
     def run(self, answers: list[Answer], one_finished: Callable[[], object]) -> None: ...
 
@@ -130,6 +138,24 @@ class LLM:
                 self.info = host.info
             return self.info.fingerprint
 
+    def sleep(self, level: int = 1, mode: str = "wait") -> None:
+        """Frees the cache, and moves the weights to the host. They can be updated there.
+
+        No request is open between calls, so vLLM's `mode` makes no difference.
+        """
+        if mode not in ("wait", "abort", "keep"):
+            raise RequestError(f"`mode` must be wait, abort or keep, not {mode!r}.", "mode")
+        with self._turn:
+            self._live_host().sleep(level)
+
+    def wake_up(self, tags: Iterable[str] | None = None) -> None:
+        """`tags` may name "weights" or "kv_cache" alone. It generates again once it has both."""
+        with self._turn:
+            self._live_host().wake_up(tags)
+
+    def is_sleeping(self) -> bool:
+        return self._live_host().asleep is not None
+
     def reset_prefix_cache(self) -> None:
         with self._turn:
             self._live_host().reset_prefix_cache()
@@ -184,6 +210,8 @@ class LLM:
         # tqdm's None shows the bar on a terminal only.
         progress = tqdm(total=len(answers), unit="answer", leave=False, disable=None if use_tqdm else True)
         with progress, self._turn:
+            if self.is_sleeping():
+                raise SamebitsError("This LLM is asleep. Call wake_up() first.")
             self._live_host().run(answers, progress.update)
         for answer in answers:
             if answer.error:

@@ -6,7 +6,7 @@ import functools
 import os
 import threading
 import weakref
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
 from concurrent.futures import Future
 from contextlib import ExitStack, asynccontextmanager, suppress
 from typing import TYPE_CHECKING, Any
@@ -20,6 +20,7 @@ from samebits.cluster.routing.router import Router
 from samebits.cluster.runtime.connection import connected_ray
 from samebits.workers.checkpoints.locate import checkpoint_at
 from samebits.workers.messages import Checkpoint
+from samebits.workers.sleep_levels import Asleep
 
 if TYPE_CHECKING:
     from samebits.deploy.offline.weight_deltas import WeightDeltas
@@ -52,6 +53,16 @@ class OnCluster:
 
         self._deltas = self._deltas or WeightDeltas()
         _wait_for(self._update(*self._deltas.write(weights)))
+
+    @property
+    def asleep(self) -> Asleep:
+        return self._control.asleep
+
+    def sleep(self, level: int) -> None:
+        _wait_for(self._control.sleep(level))
+
+    def wake_up(self, tags: Iterable[str] | None) -> None:
+        _wait_for(self._control.wake_up(tags))
 
     def reset_prefix_cache(self) -> None:
         async def reset() -> None:

@@ -62,6 +62,7 @@ class Graphs:
     def free(self) -> None:
         self._buckets = {False: [], True: []}
         self._graphs.clear()
+        vars(self).pop("_pool", None)  # torch cannot capture into a pool whose graphs are all gone
 
     @cached_property
     def _stream(self) -> torch.cuda.Stream:

@@ -55,10 +55,7 @@ def run_sizes(runner: Runner, *, capture: bool) -> None:
     """A step of each bucket, since kernels choose their tiles by size, and then the graphs."""
     capacity = runner.attention.capacity
     mixed = buckets(capacity, decoding=False)
-    batches = [_decode(capacity, rows, _EVERYTHING) for rows in buckets(capacity, decoding=True)]
-    batches += [_prefill(capacity, rows, _EVERYTHING if rows <= SCORED_ROWS else _GREEDY) for rows in mixed]
-    # Largest first, so that the smaller graphs fit in the memory that it took.
-    batches.sort(key=lambda batch: -len(batch.token_ids))
+    batches = _of_each_bucket(capacity)
     # An expert's tile follows its share of the rows, so it can also change in steps too large for a graph.
     rows = mixed[-1]
     while (rows := 2 * rows) < capacity.tokens:
@@ -68,10 +65,23 @@ def run_sizes(runner: Runner, *, capture: bool) -> None:
         for rows in {min(rows, _most_draws(capacity)) for rows in mixed}:
             runner.launch(_drafting(capacity, rows)).wait()
     if capture:
-        _in_each_form(runner, batches, runner.capture)
+        capture_graphs(runner)
         # A graph's first replay is slow: it uploads the graph.
         _in_each_form(runner, batches, lambda batch: runner.launch(batch).wait())
         runner.graphs.replays = 0
+
+
+def capture_graphs(runner: Runner) -> None:
+    """`run_sizes` must have compiled their kernels."""
+    _in_each_form(runner, _of_each_bucket(runner.attention.capacity), runner.capture)
+
+
+def _of_each_bucket(capacity: Capacity) -> list[Batch]:
+    """Largest first, so that the smaller graphs fit in the memory that it took."""
+    batches = [_decode(capacity, rows, _EVERYTHING) for rows in buckets(capacity, decoding=True)]
+    for rows in buckets(capacity, decoding=False):
+        batches.append(_prefill(capacity, rows, _EVERYTHING if rows <= SCORED_ROWS else _GREEDY))
+    return sorted(batches, key=lambda batch: -len(batch.token_ids))
 
 
 def _in_each_form(runner: Runner, batches: list[Batch], run: Callable[[Batch], object]) -> None:

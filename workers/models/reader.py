@@ -68,7 +68,7 @@ class WeightReader:
         values = self._read(weight.parts, weight.dtype).flatten()
         if weight.offset:
             values = values.float() + weight.offset
-        self._hold(name, "vector", values)
+        self._hold(name, "vector", values := _without_base(values))
         return values
 
     def matrix(self, name: str) -> Matrix:
@@ -109,6 +109,8 @@ class WeightReader:
         matrix = self._kernels.pack(
             values, scales, self._read(bias.parts, bias.dtype).flatten() if bias else None
         )
+        held = {part: _without_base(x) for part, x in vars(matrix).items() if isinstance(x, Tensor)}
+        matrix = Matrix(matrix.rows, matrix.columns, **held)
         self._hold(name, form, matrix.values, matrix.scales, matrix.bias)
         return matrix
 
@@ -126,6 +128,11 @@ class WeightReader:
         scales = self._source.read_scales(parts)
         self._digest.add([part.scales for part in parts], scales)
         return self._read(parts, FP8), scales
+
+
+def _without_base(values: Tensor) -> Tensor:
+    """The same memory. A view would keep its base, and with it the memory, when sleep moves it away."""
+    return values.data
 
 
 def _shaped(values: Tensor, weight: Weight) -> Tensor:

@@ -221,3 +221,34 @@ def test_an_update_counts_if_any_group_survives_the_write():
     )
     with pytest.raises(UnavailableError, match="restart with the old weights"):
         asyncio.run(update_weights([Answering(("new",), None)], NEW))
+
+
+@in_a_loop
+async def test_requests_wait_out_a_sleep_beyond_any_deadline_and_a_shutdown_ends_their_wait():
+    cluster, released = Controlled(1, replica_wait=0), []
+
+    async def release(parts):
+        assert not cluster.replicas[0].load
+        released.append(parts)
+
+    cluster.release, control, first = release, cluster.control, cluster.submit()
+    sleep = asyncio.create_task(control.sleep(1))
+    assert await still_pending(sleep)
+    cluster.step(first, last=True)
+    await sleep
+    cluster.crash(0)
+    second = cluster.submit()
+    wake = asyncio.create_task(control.wake_up(["weights"]))
+    assert await still_pending(wake)
+    cluster.start(0)
+    await wake
+    control.resume()
+    assert not second.begun and not second.over
+    await control.wake_up(None)
+    assert second.begun and released == [("weights", "kv_cache"), ("kv_cache",), ()]
+
+    await control.sleep(1, "keep")
+    drain = asyncio.create_task(cluster.router.drain())
+    with pytest.raises(UnavailableError, match="shutting down"):
+        await second.finished()
+    drain.cancel()

@@ -36,9 +36,11 @@ def watch(trainer):
 @pytest.mark.parametrize(("family", "lora"), [("qwen3_moe", False), ("qwen3", True)])
 def test_two_steps_have_a_gap_of_exactly_zero(family, lora, tmp_path):
     adapter = peft.LoraConfig(r=4, target_modules="all-linear") if lora else None
-    trainer = exact(family, tmp_path, {"beta": 0.1}, peft_config=adapter)
-    seen = watch(trainer)
+    trainer = exact(family, tmp_path, {"beta": 0.1, "vllm_enable_sleep_mode": lora}, peft_config=adapter)
+    seen, asleep = watch(trainer), set()
+    trainer.model.register_forward_pre_hook(lambda *_: asleep.add(trainer.sampler.llm.is_sleeping()))
     trainer.train()
+    assert asleep == {lora}
     assert logged(trainer, GAP) == [0, 0]
     first, second = logged(trainer, "kl")
     assert first == 0 < second
