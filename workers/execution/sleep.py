@@ -5,6 +5,7 @@ first and captured anew last.
 """
 
 from collections.abc import Collection
+from typing import get_args
 
 import torch
 
@@ -31,6 +32,7 @@ class Sleeper:
         """If any rank lacks the memory, all stay as they were and raise a RequestError."""
         if set(parts) == set(self.released):
             return
+        before, self.released = self.released, get_args(Part)  # nothing may run if the move breaks off
         try:
             with self._ranks.together():
                 if not self._move(parts):
@@ -44,7 +46,8 @@ class Sleeper:
             if self._graphs and not parts:
                 capture_graphs(self._runner)
             return
-        self._move(self.released)
+        self._move(before)
+        self.released = before
         raise RequestError(refusal)
 
     def _move(self, released: Collection[Part]) -> bool:
