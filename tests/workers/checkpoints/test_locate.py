@@ -18,6 +18,7 @@ from samebits.workers.checkpoints.locate import locate
 from samebits.workers.config import EngineConfig
 from samebits.workers.models import description
 from samebits.workers.progress import progress
+from tests.support.checkpoints import tiny_checkpoint
 
 COMMIT, TAGGED = "c" * 40, "d" * 40
 REVISIONS = {"main": COMMIT, "v1": TAGGED, COMMIT: COMMIT, TAGGED: TAGGED}
@@ -131,6 +132,7 @@ def test_a_revision_and_a_download_dir_are_followed_also_offline(tmp_path, monke
 @pytest.mark.parametrize("has_config", [True, False])
 def test_a_node_without_the_weights_downloads_the_fronts_commit(tmp_path, monkeypatch, has_config):
     monkeypatch.setattr(description, "read_spec", lambda *_: None)
+    monkeypatch.delitem(FILES, "adapter_config.json")
     monkeypatch.chdir(tmp_path)
     described = description.describe_model(EngineConfig(model="owner/open", download_dir="models"))
     monkeypatch.setitem(REVISIONS, "main", TAGGED)  # the branch moves on
@@ -140,6 +142,21 @@ def test_a_node_without_the_weights_downloads_the_fronts_commit(tmp_path, monkey
     folder = described.locate_weights()
     assert (folder, folder.name) == (described.folder, COMMIT)
     assert "model-1.safetensors" in names(folder)
+
+
+def test_a_node_without_an_adapter_downloads_the_fronts_commit(tmp_path, monkeypatch):
+    base = tiny_checkpoint("qwen3")
+    for name in list(FILES):
+        monkeypatch.delitem(FILES, name)
+    config = {"peft_type": "LORA", "base_model_name_or_path": str(base)}
+    monkeypatch.setitem(FILES, "adapter_config.json", json.dumps(config).encode())
+    monkeypatch.setitem(FILES, "adapter_model.safetensors", b"4")
+    described = description.describe_model(EngineConfig(model="owner/open"))
+    assert (described.folder, described.commit) == (base, COMMIT)
+    monkeypatch.setitem(REVISIONS, "main", TAGGED)
+    shutil.rmtree(tmp_path / "cache")
+    folder = described.adapter.with_adapter()
+    assert (folder.name, (folder / "adapter_model.safetensors").read_bytes()) == (COMMIT, b"4")
 
 
 def test_offline_a_cached_copy_is_used(monkeypatch):

@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 from samebits import RequestError, StartupError, make_exact, served_weights
 from samebits.workers.checkpoints.locate import checkpoint_at
 from samebits.workers.config import EngineConfig
+from samebits.workers.models.description import describe_model
 from tests.support.adapters import saved_adapter
 from tests.support.bits import assert_same_bits, same_bits
 from tests.support.checkpoints import dequantize, tiny_checkpoint
@@ -157,6 +158,18 @@ def test_an_adapter_may_not_untie_the_head(settings, tmp_path):
     assert saved_adapter("granitemoe", tmp_path, **settings).config.tie_word_embeddings
     with pytest.raises(StartupError, match="the model ties them"):
         tiny_llm(tmp_path)
+
+
+def test_an_adapter_as_the_model_brings_its_own_tokenizer(adapter, tmp_path):
+    shutil.copytree(adapter, tmp_path, dirs_exist_ok=True)
+    shutil.copy(tiny_checkpoint(DENSE) / "config.json", tmp_path)  # as some trainers do
+    plain = describe_model(EngineConfig(model=str(tmp_path)))
+    assert plain.folder == plain.tokenizer_folder == tiny_checkpoint(DENSE)
+    (tmp_path / "tokenizer.json").write_text('{"model": {"vocab": {"<end>": 77}}}')
+    (tmp_path / "tokenizer_config.json").write_text('{"eos_token": "<end>"}')
+    own = describe_model(EngineConfig(model=str(tmp_path)))
+    assert (own.folder, own.tokenizer_folder) == (plain.folder, tmp_path)
+    assert set(own.spec.eos_token_ids) - set(plain.spec.eos_token_ids) == {77}
 
 
 def test_lora_modules_names_one_adapter(adapter):
