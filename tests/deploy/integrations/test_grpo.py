@@ -4,9 +4,12 @@ import math
 
 import pytest
 import torch
+import transformers
 
-from samebits import StartupError
+from samebits import StartupError, served_weights
+from tests.support.exact import stock_model
 from tests.support.grpo import GAP, grpo, logged
+from tests.support.versions import tiny_llm
 
 peft, trl = pytest.importorskip("peft"), pytest.importorskip("trl")
 
@@ -49,6 +52,30 @@ def test_two_steps_have_a_gap_of_exactly_zero(family, lora, tmp_path):
     assert len(set(fingerprints)) == 2
     assert len({*seeds[0], *seeds[1]}) == 16
     assert len({len(rollout.token_ids) for rollout in rollouts[0] + rollouts[1]}) > 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("lora", [False, True])
+def test_a_text_model_inside_its_multimodal_wrapper_has_no_gap(lora, tmp_path):
+    text = stock_model("qwen3_5_text")
+    vision = {"hidden_size": 32, "intermediate_size": 32, "depth": 1, "num_heads": 2, "out_hidden_size": 256}
+    parts = {"text_config": text.config.to_dict(), "vision_config": vision}
+    tied = text.config.tie_word_embeddings
+    config = transformers.AutoConfig.for_model("qwen3_5", **parts, tie_word_embeddings=tied)
+    model = transformers.AutoModelForImageTextToText.from_config(config)
+    model.model.language_model.load_state_dict(text.model.state_dict())
+    model.save_pretrained(tmp_path / "model")
+    model = transformers.AutoModelForImageTextToText.from_pretrained(tmp_path / "model")
+    adapter = peft.LoraConfig(r=4, target_modules="all-linear") if lora else None
+    trainer = exact(model, tmp_path, {"beta": 0.1}, peft_config=adapter)
+    seen = watch(trainer)
+    trainer.train()
+    assert logged(trainer, GAP) == [0, 0]
+    assert seen[0][0] != seen[1][0]
+    trainer.save_model(tmp_path / "trained")  # with LoRA, an adapter that also covers the vision tower
+    trainer.sampler.load(served_weights(trainer.model))
+    with tiny_llm(tmp_path / "trained", max_model_len=64) as llm:
+        assert llm.info.fingerprint == trainer.sampler.llm.info.fingerprint
 
 
 def test_control_stock_trl_leaves_a_gap(tmp_path):

@@ -45,8 +45,9 @@ def on_two_ranks(family, url, folder, modes):
     [
         ("qwen2", ["ddp", "fsdp", "fsdp-bf16-ends", "fsdp-bf16-lora"]),
         ("deepseek_v3", ["ddp", "fsdp", "fsdp-bf16-ends", "ddp-lora"]),
+        ("qwen3_5_text", ["ddp", "fsdp", "fsdp-bf16-ends", "fsdp-bf16-lora"]),
     ],
-    ids=["dense", "experts"],
+    ids=["dense", "experts", "recurrent"],
 )
 def test_two_ranks_have_no_gap_against_a_server_of_two(family, modes, tmp_path):
     # The trainer must set aside sampling defaults such as these.
