@@ -129,13 +129,19 @@ class Conversation(_Strict):
     continue_final_message: bool | None = None
     add_special_tokens: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
 
     def chat_text(self, intake: Intake, messages: list[dict[str, Any]], **more: Any) -> PromptText:
         goes_on = bool(self.continue_final_message)
+        variables = (self.chat_template_kwargs or {}) | (
+            {"documents": self.documents} if self.documents else {}
+        )
+        if effort := self.reasoning_effort:  # some templates know only whether to think
+            variables = {"enable_thinking": effort != "none", **variables, "reasoning_effort": effort}
         return intake.chat_text(
             messages,
             not goes_on if self.add_generation_prompt is None else self.add_generation_prompt,
-            (self.chat_template_kwargs or {}) | ({"documents": self.documents} if self.documents else {}),
+            variables,
             tools=self.tools,
             continue_final_message=goes_on,
             add_special_tokens=bool(self.add_special_tokens),

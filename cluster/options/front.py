@@ -77,14 +77,14 @@ class FrontOptions:
         None,
         "Return the model's reasoning apart from `content`.",
         kind=one_of(REASONING_PARSERS),
-        shown="none",
+        shown="`openai_gptoss` for a model that writes harmony, else none",
         batch_setting=True,
     )
     tool_call_parser: str | None = option(
         None,
         "Read tool calls in this format. Qwen3 writes `hermes`, and Qwen3.5 `qwen3_coder`.",
         kind=one_of(CALL_FORMATS),
-        shown="none",
+        shown="`openai` for a model that writes harmony, else none",
         batch_setting=True,
     )
     enable_auto_tool_choice: bool = option(

@@ -27,6 +27,7 @@ from samebits.cluster.requests.params import (
 from samebits.cluster.text.chat import ChatTemplate, Message, load_chat_template
 from samebits.cluster.text.tokenizer import Prompt, Tokenizer
 from samebits.errors import RequestError
+from samebits.workers.checkpoints.tokenizer_files import writes_harmony
 from samebits.workers.messages import EngineInfo, Request, Sampling
 from samebits.workers.validation import PRIORITY, check_number, check_request
 
@@ -58,12 +59,20 @@ class Intake:
         if (tokenizer_folder := tokenizer_folder or folder) and not front.skip_tokenizer_init:
             self.tokenizer = Tokenizer(tokenizer_folder)
             self.template = load_chat_template(tokenizer_folder, self.tokenizer, front)
+        if self._writes_harmony() and not (front.reasoning_parser or front.tool_call_parser):
+            # Unparsed, its reasoning and its headers would run together with its answer.
+            self._front = replace(front, reasoning_parser="openai_gptoss", tool_call_parser="openai")
         if front.tool_call_parser and self.template and not self.template.shows_tools:
             logger.warning(
                 "The chat template never shows the model its tools. Give one with --chat-template."
             )
         self._seeds = None if front.seed is None else random.Random(front.seed)
         self._request_ids, self._parent_ids = itertools.count(), itertools.count()
+
+    def _writes_harmony(self) -> bool:
+        if not (self.tokenizer and self.template):
+            return False
+        return writes_harmony(self.tokenizer.added_ids) and "<|channel|>" in self.template.source
 
     def default_params(self, **given: Any) -> SamplingParams:
         """The model's own defaults, under what is given."""

@@ -87,6 +87,8 @@ class _Template:
         self._wants_thinking = "<|channel|>analysis" in source and "message.thinking" in source  # gpt-oss
         # DeepSeek's show calls only beside a null content, which most others fail on or write as "None".
         self._wants_null = not self._shows_calls("") and self._shows_calls(None)
+        # gpt-oss's fails without one. Most others write a tool as JSON, where an empty one would show.
+        self._wants_descriptions = not self._takes_tool({}) and self._takes_tool({"description": ""})
 
     def render(self, conversation: list[dict[str, Any]], context: Mapping[str, Any]) -> str:
         if self._wants_null:
@@ -94,6 +96,8 @@ class _Template:
                 message | {"content": message["content"] or None} if "tool_calls" in message else message
                 for message in conversation
             ]
+        if self._wants_descriptions and isinstance(tools := context.get("tools"), list | tuple):
+            context = {**context, "tools": list(map(_described, tools))}
         try:
             return self._render(conversation, context)
         except Exception as error:  # a template can fail in any way that Python can
@@ -104,6 +108,13 @@ class _Template:
             return self._jinja.render(list(map(_with_parsed_calls, conversation)), context)
         except TypeError:  # DeepSeek's templates want a call's arguments as the text that they were
             return self._jinja.render(conversation, context)
+
+    def _takes_tool(self, more: Mapping[str, str]) -> bool:
+        function = {"name": "f", "parameters": {"type": "object", "properties": {}}, **more}
+        tools = [{"type": "function", "function": function}]
+        with suppress(Exception):
+            return bool(self._render([{"role": "user", "content": "Hello"}], {"tools": tools}))
+        return False
 
     def _shows_calls(self, content: str | None) -> bool:
         name = "a_function_that_no_template_names"
@@ -194,10 +205,23 @@ def _with_parsed_calls(message: dict[str, Any]) -> dict[str, Any]:
     return message | {"tool_calls": calls}
 
 
+def _described(tool: object) -> object:
+    match tool:
+        case {"function": {**function}, **rest} if function.get("description") is None:
+            return {**rest, "function": {**function, "description": ""}}
+    return tool
+
+
 def _part_text(part: object) -> str:
     match part:
         case str(text) | {"type": "text" | "input_text" | "output_text", "text": str(text)}:
             return text
+        case {"type": str(kind)} if medium := re.search("image|audio|video", kind):
+            raise RequestError(
+                f"Only text is implemented, and a message has a part with {medium[0]} input. Leave it out: "
+                "of a multimodal model, only the language model is served.",
+                "messages",
+            )
     raise RequestError(
         'Only text is implemented. Send each content part as {"type": "text", "text": "..."}.', "messages"
     )

@@ -1,5 +1,6 @@
 """What a tokenizer's files say about its named tokens. A worker needs this, and no tokenizer."""
 
+from collections.abc import Container
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,8 @@ TOKENIZER_CONFIG = "tokenizer_config.json"
 SPECIAL_TOKENS = "special_tokens_map.json"
 ADDED_TOKENS = "added_tokens.json"
 VOCABULARY, MERGES = "vocab.json", "merges.txt"
+_HARMONY_CALL = "<|call|>"
+_HARMONY_TOKENS = ("<|start|>", "<|channel|>", "<|message|>", "<|end|>", _HARMONY_CALL)
 
 
 def read_optional(path: Path) -> dict[str, Any]:
@@ -31,12 +34,19 @@ def read_named_tokens(folder: Path) -> dict[str, str]:
     return {name: token for name, token in tokens.items() if isinstance(token, str)}
 
 
+def writes_harmony(tokens: Container[str]) -> bool:
+    """Whether a vocabulary is made for gpt-oss's format of turns."""
+    return all(token in tokens for token in _HARMONY_TOKENS)
+
+
 def read_end_tokens(folder: Path) -> list[int]:
-    """The id of the tokenizer's `eos_token`."""
+    """The ids of the tokenizer's `eos_token`, and of harmony's end of a call, after which a tool speaks."""
     ends = []
     # Broken files are for the front to refuse, because --skip-tokenizer-init does without them.
     with suppress(StartupError, AttributeError, LookupError, TypeError, ValueError):
         ids = _read_ids(folder)
+        if writes_harmony(ids):
+            ends.append(int(ids[_HARMONY_CALL]))
         ends.append(int(ids[read_named_tokens(folder)["eos_token"]]))
     return ends
 
