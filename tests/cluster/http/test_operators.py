@@ -44,6 +44,7 @@ def test_the_request_log_holds_no_prompt(scripted, caplog):
     caplog.set_level(logging.INFO, "samebits")
     scripted.http.get("/health")
     scripted.http.post(f"/v1/completions?{SECRET}", json={"prompt": SECRET}, headers={"x-request-id": "one"})
+    wait_for(lambda: "id=one" in caplog.text, "the first line")  # it is logged after its response is sent
     scripted.http.post("/v1/completions", json={"prompt": "Hi", SECRET: 1}, headers={"x-request-id": "two"})
     wait_for(lambda: "id=two" in caplog.text, "the second line")
     first, second = (each.getMessage() for each in caplog.records if each.name.endswith("exchange"))
