@@ -85,7 +85,7 @@ def test_bad_named_tensors(refuses):
     later = later_tensors(DENSE)
     last = later[LAST]
     refuses({QUERY: later[QUERY]}, "lacks the tensor .*k_proj.* must come together")
-    refuses({f"module.{LAST}": last}, "does not use: module.model")
+    refuses({f"actor.{LAST}": last}, "does not use: actor.model")
     refuses(later | {LAST: last.T}, "has the shape")
     refuses({LAST: last.double()}, "is torch.float64")
     refuses({LAST: last.to("meta")}, "meta, sparse or sharded")
