@@ -102,7 +102,7 @@ class EngineConfig:
     max_num_batched_tokens: int | None = option(
         None,
         "The most tokens in one step of a replica. A longer prompt is prefilled in chunks.",
-        shown="8192 on a GPU, 256 on a CPU",
+        shown="8192 on a GPU, or 2048 if most layers have windows and some do not; 256 on a CPU",
     )
     num_gpu_blocks_override: int | None = option(
         None,

@@ -33,6 +33,8 @@ from samebits.workers.whole_weights import WholeWeights
 logger = logging.getLogger(__name__)
 
 _DEFAULT_BATCHED_TOKENS = {"cuda": 8192, "cpu": 256}
+# Each group of windowed layers holds the keys of two steps, which in a large Gemma would fill the cache.
+_WINDOWED_TOKENS = 2048
 
 
 class Started(NamedTuple):
@@ -169,7 +171,9 @@ def _capacity(config: EngineConfig, spec: ModelSpec, ranks: Ranks, block_size: i
         raise StartupError(
             f"--max-model-len {length} is above this model's {spec.max_positions} positions. Lower it."
         )
-    tokens = config.max_num_batched_tokens or _DEFAULT_BATCHED_TOKENS[ranks.device.type]
+    groups, usual = cache_groups(spec, ranks.shard, block_size), _DEFAULT_BATCHED_TOKENS[ranks.device.type]
+    tokens = config.max_num_batched_tokens or (
+        min(usual, _WINDOWED_TOKENS) if len(groups.windows) > 2 else usual
+    )
     sequences = min(config.max_num_seqs, tokens)
-    groups = cache_groups(spec, ranks.shard, block_size)
     return Capacity(min(tokens, sequences * length), sequences, length, block_size, groups)

@@ -160,7 +160,7 @@ class HybridAttention(PagedAttention):
         self._held_a_state[targets] = self._held_a_state[sources]
         self.cache.index_copy_(0, self._indexes(targets), self.cache.index_select(0, self._indexes(sources)))
 
-    def _indexes(self, blocks: Any) -> Tensor:
+    def _indexes(self, blocks: list[int]) -> Tensor:
         on_host = torch.tensor(blocks, dtype=torch.int64, pin_memory=self.device.type == "cuda")
         return on_host.to(self.device, non_blocking=True)
 
@@ -172,7 +172,7 @@ class HybridAttention(PagedAttention):
             # Read as keys, what a state has left may be NaN, and attention counts on a finite cache.
             for table in tables:
                 if len(stale := table[self._held_a_state[table]]):
-                    self.cache.index_fill_(0, self._indexes(stale), 0)
+                    self.cache.index_fill_(0, self._indexes(stale.tolist()), 0)
                     self._held_a_state[stale] = False
             states = layout.states or self._made_up_states(layout)
             self._held_a_state[states.blocks] = True

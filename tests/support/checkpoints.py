@@ -167,6 +167,7 @@ _CONFIGS |= {
         "top_k_experts": 4,
         "moe_intermediate_size": 64,
     },
+    "gemma4_unified_text": {**_GEMMA, "global_head_dim": 64, "attention_k_eq_v": True},
     "qwen3_5_text": _DELTA,
     "qwen3_5_moe_text": _DELTA | _SHARED_EXPERT,
     "qwen3_next": _DELTA | _SHARED_EXPERT,

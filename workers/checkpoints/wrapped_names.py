@@ -14,7 +14,8 @@ _TRAINERS = re.compile(
 )
 _TEXT_MODEL = re.compile(r"^(?:model\.)?language_model\.(?:(?=lm_head\.)|(?:model\.)?(?P<inner>))")
 _UNUSED = re.compile(
-    r"(?:model\.)?(?:v_head|mtp|visual|(?:vision|audio)_tower|embed_(?:vision|audio)|multi_modal_projector)\."
+    r"(?:model\.)?(?:v_head|mtp|visual|multi_modal_projector"
+    r"|(?:vision|audio)_(?:tower|embedder)|embed_(?:vision|audio))\."
 )
 
 

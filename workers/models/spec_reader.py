@@ -172,7 +172,8 @@ def _is_quantized(config: Settings, family: Family, experts: ExpertSpec | None) 
             )
         return True
     quantization.choice("fmt", ["e4m3"], "e4m3")
-    quantization.choice("activation_scheme", ["dynamic"], "dynamic")
+    if quantization.values.get("activation_scheme") not in (None, "dynamic"):
+        quantization.refuse("activation_scheme", "Use the model's bf16 checkpoint, or one in block FP8.")
     if quantization.values.get("weight_block_size") != [FP8_BLOCK, FP8_BLOCK]:
         quantization.refuse("weight_block_size", f"Use a model with [{FP8_BLOCK}, {FP8_BLOCK}].")
     return True

@@ -37,11 +37,14 @@ class BlockTables:
     def start(self, sequence: Sequence, prefix: Prefix) -> bool:
         """Layers that keep all keys get blocks for all its tokens, so it never starts what it cannot finish.
 
-        A window gets blocks for one step at a time.
+        A window gets the most that it will hold: itself, a step in flight, and the next.
         """
         length, shared = len(sequence.tokens), prefix.shared
         ends = [
-            min(length, prefix.position + self._step_tokens) if w else length for w in self.groups.windows
+            min(length, max(prefix.position, window + self.groups.key_tile) + 2 * self._step_tokens)
+            if window
+            else length
+            for window in self.groups.windows
         ]
         counts = [-(-end // self.size) - shared for end in ends]
         held = prefix.blocks

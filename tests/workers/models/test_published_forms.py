@@ -31,6 +31,7 @@ WRAPPERS = [
     pytest.param("qwen3_5_moe", "qwen3_5_moe_text", _QWEN_VISION, marks=pytest.mark.slow),
     ("gemma3", "gemma3_text", _VISION | {"image_size": 32}),
     pytest.param("gemma4", "gemma4_text", _VISION | {"num_key_value_heads": 2}, marks=pytest.mark.slow),
+    pytest.param("gemma4_unified", "gemma4_unified_text", {"mm_embed_dim": 32}, marks=pytest.mark.slow),
     pytest.param("mistral3", "ministral3", _VISION | {"model_type": "pixtral"}, marks=pytest.mark.slow),
 ]
 

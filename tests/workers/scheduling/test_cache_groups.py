@@ -84,3 +84,11 @@ def test_samples_of_one_prompt_compute_one_row_of_it_each(groups, caching):
         simulation.scheduler.add(Request(index, tokens(150), Sampling(max_tokens=1), parent=0))
     simulation.drain()
     assert simulation.rows() == 150 + 5
+
+
+def test_long_prompts_wait_for_room_for_their_windows_and_do_not_start_over():
+    simulation = simulate(CacheGroups((0, *[WINDOW] * 3), key_tile=SIZE), blocks=120, caching="none")
+    for index in range(6):
+        simulation.scheduler.add(Request(index, tokens(390, index), Sampling(max_tokens=8)))
+    simulation.drain()
+    assert simulation.rows() == 6 * (390 + 7)
