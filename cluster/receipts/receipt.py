@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from itertools import chain
 
+from samebits.cluster.receipts.source import Source
 from samebits.errors import RequestError
 from samebits.kernels import arithmetic
 from samebits.workers.messages import EngineInfo, LogprobsMode, Sampling, TokenLogprobs
@@ -31,13 +32,18 @@ class Receipt:
     prompt_token_ids: list[int]
     sampling: Sampling  # as it was asked for
     stop_strings: tuple[str, ...]
+    source: Source | None = None  # the first release wrote none
     token_ids: tuple[int, ...] = ()
     silent_token_ids: tuple[int, ...] = ()  # those of the answer that gave no text for stop strings to match
     weight_spans: tuple[Span, ...] = ()
 
 
 def blank_receipt(
-    prompt: list[int], sampling: Sampling, stop_strings: Iterable[str], info: EngineInfo
+    prompt: list[int],
+    sampling: Sampling,
+    stop_strings: Iterable[str],
+    info: EngineInfo,
+    source: Source | None = None,
 ) -> Receipt:
     if why := why_no_receipts(info):
         raise RequestError(f"{why} Leave `return_receipt` out, or start without that flag.", "return_receipt")
@@ -48,6 +54,7 @@ def blank_receipt(
         prompt_token_ids=prompt,
         sampling=sampling,
         stop_strings=tuple(filter(_is_text, stop_strings)),
+        source=source,
     )
 
 

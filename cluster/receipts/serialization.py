@@ -8,10 +8,12 @@ from itertools import pairwise
 from typing import Any
 
 from samebits.cluster.receipts.receipt import Receipt, Span
+from samebits.cluster.receipts.source import Source
 from samebits.errors import SamebitsError
 from samebits.workers.messages import Sampling
 
 FORMAT_KEY = "samebits_receipt"
+SOURCE_KEY = "samebits_source"  # optional in every format, under a name that no user has taken
 LATEST_FORMAT = 2
 _LARGEST_EXACT = 2**53 - 1  # in the JSON tools that hold numbers as doubles
 
@@ -34,7 +36,8 @@ def write(receipt: Receipt) -> Json:
     version = 2 if len(spans) > 1 or any(getattr(sampling, name) for name in later) else 1
     values = vars(receipt) | (spans[0] if version == 1 else {"weight_spans": spans})
     values["sampling"] = {name: _plain(getattr(sampling, name)) for name in SAMPLING_FIELDS[version]}
-    return {FORMAT_KEY: version} | {name: _plain(values[name]) for name in _FIELDS[version]}
+    source = {SOURCE_KEY: asdict(receipt.source)} if receipt.source else {}
+    return {FORMAT_KEY: version} | {name: _plain(values[name]) for name in _FIELDS[version]} | source
 
 
 def read(given: Json) -> Receipt:
@@ -47,6 +50,8 @@ def read(given: Json) -> Receipt:
     if version == 1:
         of_span = {name: fields.pop(name) for name in ("fingerprint", "logprobs_sha256")}
         fields["weight_spans"] = (Span(start=0, end=len(fields["token_ids"]), **of_span),)
+    if given.get(SOURCE_KEY) is not None:
+        fields["source"] = _fields(given, {SOURCE_KEY: _source})[SOURCE_KEY]
     receipt = Receipt(**fields)
     _check_spans(receipt)
     return receipt
@@ -130,6 +135,14 @@ def _span(value: Any) -> Span:
     if not isinstance(value, dict):
         raise TypeError("an object")
     return Span(**_fields(value, _SPAN_FIELDS, "weight_spans."))
+
+
+def _source(value: Any) -> Source:
+    """A later release may add to it."""
+    if not isinstance(value, dict):
+        raise TypeError("an object")
+    readers = dict.fromkeys(vars(Source()), _or_null(_text(r"[\w.-]{1,64}", "a hash, a name or null")))
+    return Source(**_fields(value, readers, f"{SOURCE_KEY}."))
 
 
 def _sampling(version: int, value: Any) -> Sampling:

@@ -9,6 +9,7 @@ import pytest
 
 from samebits.cluster.receipts import serialization
 from samebits.cluster.receipts.receipt import Receipt, Span, logprobs_sha256
+from samebits.cluster.receipts.source import Source
 from samebits.workers.messages import Sampling, TokenLogprobs
 from tests.support.receipt_files import replay, with_sampling
 from tests.support.server import REPOSITORY
@@ -48,6 +49,7 @@ RESTRICTED = replace(SAMPLING, allowed_token_ids=(1, 3), bad_words_token_ids=((3
 KEPT = replace(
     RECEIPT,
     sampling=RESTRICTED,
+    source=Source(commit="a" * 40, tokenizer_sha256="b" * 64, tool_call_parser="hermes"),
     weight_spans=(replace(SPAN, end=1), replace(SPAN, start=1, fingerprint="fp_" + "1" * 32)),
 )
 LATEST = serialization.write(KEPT)
@@ -57,7 +59,8 @@ NO_MODEL = "/no/such/model"  # what is wrong with a file is found before the mod
 def test_a_receipt_holds_every_field_of_sampling():
     """If this fails, add the field in a new format. Format 1 must read on, as if it were at its default."""
     assert LATEST["sampling"].keys() == {field.name for field in fields(Sampling)}
-    assert LATEST.keys() == {serialization.FORMAT_KEY, *(field.name for field in fields(Receipt))}
+    names = {field.name for field in fields(Receipt)} - {"source"}
+    assert LATEST.keys() == {serialization.FORMAT_KEY, serialization.SOURCE_KEY, *names}
     for field in fields(Sampling):
         assert field.default is MISSING or getattr(KEPT.sampling, field.name) != field.default
     assert serialization.read(json.loads(json.dumps(LATEST))) == KEPT
@@ -80,7 +83,7 @@ def with_spans(*bounds):
 @pytest.mark.parametrize("seed", [0, 2**53 - 1, 2**53, 2**53 + 1, -(2**53) - 1, 2**63 - 1, -(2**63)])
 def test_it_survives_a_tool_that_holds_numbers_as_doubles(seed):
     receipt = replace(RECEIPT, sampling=replace(SAMPLING, seed=seed))
-    text = json.dumps(serialization.write(receipt) | {"note": "mine"}, sort_keys=True)
+    text = json.dumps(serialization.write(receipt) | {"source": "mine"}, sort_keys=True)
     for numbers in ({"parse_int": float}, {"parse_float": lambda word: json.loads(word.removesuffix(".0"))}):
         assert repr(serialization.read(json.loads(text, **numbers))) == repr(receipt)
 
@@ -101,6 +104,7 @@ def test_the_digest_is_that_of_the_documented_bytes():
             for bounds in ([], [(0, 1)], [(1, 2)], [(0, 2), (1, 2)], [(0, 2), (2, 2)], [(0, -1), (-1, 2)])
         ),
         (WRITTEN | {"arithmetic": 2}, "Unknown version: it needs arithmetic 2"),
+        (WRITTEN | {"samebits_source": {"commit": 1}}, "damaged: `samebits_source.commit` must be"),
         ({"hello": 1}, "damaged: it has no `samebits_receipt`"),
         (WRITTEN | {"token_ids": [1, "2"]}, "`token_ids` must be a list in which each item is a whole"),
         (WRITTEN | {"token_ids": [True]}, "damaged: `token_ids` must be"),
