@@ -1,7 +1,6 @@
 """A batch, from its input and what earlier runs left to a finished output. It knows nothing of models."""
 
 import asyncio
-import hashlib
 import json
 import logging
 import os
@@ -96,8 +95,7 @@ class Job:
                 raise errors.exceptions[0] from None
 
     async def _answer(self, request: BatchRequest, respond: Respond, origin: Origin) -> None:
-        if (seed := request.body.get("seed")) is None:
-            seed = _seed_of(request, self._settings.get("seed"))
+        seed = request.seed(self._settings.get("seed"))
         try:
             status, body = await respond(request.url, request.body | {"seed": seed})
         except Exception as fault:  # or this line would stop every run of the batch
@@ -143,10 +141,3 @@ def open_job(source: Path, target: Path, settings: Json) -> Iterator[Job]:
         raise SamebitsError(
             f"The batch's scratch file failed: {error}. Point TMPDIR at a disk with room."
         ) from None
-
-
-def _seed_of(request: BatchRequest, run_seed: int | None) -> int:
-    """So that a resumed run draws what an undisturbed one would, and equal requests still draw apart."""
-    origin = [request.custom_id, request.digest, *([] if run_seed is None else [run_seed])]
-    digest = hashlib.sha256(json.dumps(origin).encode()).digest()
-    return int.from_bytes(digest[:8]) >> 11  # 53 bits, which every JSON reader keeps

@@ -36,6 +36,10 @@ def error_line(bad: BadLine, response: tuple[int, Json] | None = None) -> bytes:
     return _line({}, bad.custom_id, [bad.line], response, error)
 
 
+def line_name(identity: object) -> str:
+    return hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:32]
+
+
 def _line(
     stamp: Json,
     custom_id: str | None,
@@ -43,7 +47,7 @@ def _line(
     response: tuple[int, Json] | None,
     error: Json | None,
 ) -> bytes:
-    name = hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:32]
+    name = line_name(identity)
     record = {
         "samebits": {"format": FORMAT} | stamp,  # first, so that a torn line can be told from a foreign one
         "id": f"batch_req_{name}",

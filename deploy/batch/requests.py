@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from samebits.deploy.batch.json_lines import Json, Unreadable, read_objects
 
@@ -23,6 +23,14 @@ class BatchRequest(NamedTuple):
             body["messages"] = [_canonical(each) if isinstance(each, dict) else each for each in messages]
         canonical = json.dumps([self.url, body], separators=(",", ":"))
         return hashlib.sha256(canonical.encode()).hexdigest()[:32]
+
+    def seed(self, run_seed: int | None) -> Any:
+        """Its own, or one that a resumed run derives again, and that differs between equal requests."""
+        if (given := self.body.get("seed")) is not None:
+            return given
+        origin = [self.custom_id, self.digest, *([] if run_seed is None else [run_seed])]
+        digest = hashlib.sha256(json.dumps(origin).encode()).digest()
+        return int.from_bytes(digest[:8]) >> 11  # 53 bits, which every JSON reader keeps
 
 
 class BadLine(NamedTuple):

@@ -18,6 +18,7 @@ from samebits.errors import SamebitsError
 from samebits.kernels import arithmetic
 from samebits.version import release
 from samebits.workers.config import EngineConfig
+from samebits.workers.options import options_of
 
 _MODEL_HELP = "a Hugging Face name or a folder"
 
@@ -137,11 +138,22 @@ def _add_replay_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FOLDER",
         help="further versions of the model's weights, for answers that were given after an update",
     )
+    add("--input", type=Path, metavar="REQUESTS", help="a batch's input, to check the answers against")
+    add("--json", type=Path, metavar="REPORT", help="also write what was found to this file")
     add_flags(parser, EngineConfig)
-    add_flag(parser, OPTIONS["skip_tokenizer_init"])
+    for option in options_of(FrontOptions):
+        if option.batch_setting:  # these decide what a request becomes, and how its answer is written
+            add_flag(parser, OPTIONS[option.name])
     add_flags(parser, FleetOptions)
     parser.set_defaults(failure=2)
     parser.epilog = "Exits 0 if all match, 1 on a mismatch, and 2 if it cannot check."
+
+
+def _add_diff_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("first", type=Path, metavar="A", help="a batch's output, responses or receipts")
+    parser.add_argument("second", type=Path, metavar="B", help="the same, of another run")
+    parser.set_defaults(failure=2)
+    parser.epilog = "Exits 0 if the answers are equal, 1 if they are not, and 2 if it cannot tell."
 
 
 def _add_bench_arguments(parser: argparse.ArgumentParser) -> None:
@@ -167,7 +179,13 @@ def _run_batch(args: argparse.Namespace) -> int:
 def _replay(args: argparse.Namespace) -> int:
     from samebits.deploy.replay.command import replay
 
-    return replay(from_flags(args), args.receipts, args.weights)
+    return replay(from_flags(args), args.receipts, args.weights, args.input, args.json)
+
+
+def _diff(args: argparse.Namespace) -> int:
+    from samebits.deploy.replay.diff import diff
+
+    return diff(args.first, args.second)
 
 
 def _smoke(args: argparse.Namespace) -> int:
@@ -184,6 +202,7 @@ COMMANDS = (
     ("serve", "Serve a model over OpenAI's protocol.", _add_serve_arguments, _serve),
     ("run-batch", "Answer a file in OpenAI's batch format.", _add_batch_arguments, _run_batch),
     ("replay", "Check receipts by recomputing their answers.", _add_replay_arguments, _replay),
+    ("diff", "Compare the answers of two runs, without a model.", _add_diff_arguments, _diff),
     ("smoke", "Check that a live endpoint gives the same bits.", add_endpoint_arguments, _smoke),
     ("bench", "Measure offline throughput.", _add_bench_arguments, _bench),
 )

@@ -1,1 +1,1 @@
-"""`samebits replay`: checking receipts."""
+"""Audits of answers: `samebits replay` recomputes them, and `samebits diff` compares two runs."""

@@ -1,131 +1,174 @@
-"""`samebits replay`: a line for each receipt that fails, a summary, and an exit status."""
+"""`samebits replay`: a line for each answer that fails, a summary, and an exit status."""
 
-import logging
+import sqlite3
 import sys
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
-from dataclasses import replace
-from itertools import count
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tqdm import tqdm
 
 from samebits.cluster.options.combined import Options
-from samebits.cluster.receipts.receipt import Receipt, Span, why_no_receipts
-from samebits.cluster.requests.answer import Answer
+from samebits.cluster.receipts.receipt import Receipt, why_no_receipts
+from samebits.cluster.receipts.source import Source
 from samebits.cluster.text.pretrained import has_tokenizer
-from samebits.deploy.offline.llm import Host, open_host
+from samebits.deploy.batch.json_lines import read_objects
+from samebits.deploy.offline.llm import open_host
 from samebits.deploy.replay import verification
-from samebits.deploy.replay.reading import read_entries
-from samebits.deploy.replay.verdicts import MATCH, Verdict, worst
+from samebits.deploy.replay.batch_input import BatchInput
+from samebits.deploy.replay.lines import LineChecker, parsers_of
+from samebits.deploy.replay.reading import Entry, Line, read_line, unknown_version
+from samebits.deploy.replay.recomputing import Recomputed, recompute
+from samebits.deploy.replay.report import Finding, Words, open_report, report
+from samebits.deploy.replay.scratch import Table, open_scratch
+from samebits.deploy.replay.verdicts import Verdict, damaged
 from samebits.errors import SamebitsError
+from samebits.kernels import arithmetic
+from samebits.workers.messages import LogprobsMode
 from samebits.workers.models.description import describe_model
 
-logger = logging.getLogger(__name__)
-
-_AT_ONCE = 1024  # receipts whose logprobs are held
 _SHORTEST_CONTEXT = 256
+_WORDS = Words(
+    {"mismatch": "mismatch", "cannot check": "cannot check"}, "{} matched, {} differed, {} unchecked."
+)
 
 
-def replay(options: Options, path: Path, weights: Sequence[Path] = ()) -> int:
-    """0 if all match, 1 if any does not, and otherwise 2. No failure of replay's own may pass for a 1."""
-    counts: Counter[str] = Counter()
-    try:
-        for place, verdict in _verdicts(options, path, weights):
-            counts[verdict.kind] += 1
-            if verdict != MATCH:
-                line = f"{path}, {place}: {verdict.kind}. {verdict.reason}"
-                tqdm.write(line.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding))
-    except SamebitsError as error:
-        print(f"samebits: error: {error}", file=sys.stderr)
-    except Exception:
-        logger.exception("Replay met an error of samebits' own.")
-    else:
-        print(
-            f"{counts['match']} matched, {counts['mismatch']} differed, {counts['cannot check']} unchecked."
-        )
-        if counts.keys() == {"match"}:
-            return 0
-    return 1 if counts["mismatch"] else 2
+@dataclass
+class _Run:
+    """What one engine must be started with. The logprobs mode is an engine's, so each mode gets one."""
+
+    mode: LogprobsMode
+    parsers: Source
+    longest: int = _SHORTEST_CONTEXT
+    spans: int = 0
 
 
-def _verdicts(options: Options, path: Path, weights: Sequence[Path]) -> Iterator[tuple[str, Verdict]]:
-    """The file is read before the model loads. The logprobs mode is an engine's, so each mode gets one."""
+def replay(
+    options: Options,
+    path: Path,
+    weights: Sequence[Path] = (),
+    requests: Path | None = None,
+    report_path: Path | None = None,
+) -> int:
+    with open_report(report_path, [path, requests]) as file:
+        return report(_findings(options, path, weights, requests), _WORDS, file)
+
+
+def _findings(
+    options: Options, path: Path, weights: Sequence[Path], requests: Path | None
+) -> Iterator[Finding]:
+    """Both files are read before the model loads, since a fault of a whole file shows after its last line."""
     if not options.engine.invariant:
         raise SamebitsError("Replay needs invariance. Leave out --no-invariant and VLLM_BATCH_INVARIANT=0.")
     for folder in weights:
         if not folder.expanduser().is_dir():
             raise SamebitsError(f"{folder} is not a folder. Give --weights the folders of checkpoints.")
-    by_mode: dict[str, list[tuple[str, Receipt]]] = {}
-    for place, content in list(read_entries(path)):  # a fault of the whole file comes after its last line
-        if isinstance(content, Verdict):
-            yield place, content
-        else:
-            by_mode.setdefault(content.logprobs_mode, []).append((place, content))
-    for entries in by_mode.values():
-        places, receipts = zip(*entries, strict=True)
-        yield from zip(places, _recompute(options, list(receipts), weights), strict=True)
+    with open_scratch() as database:
+        batch = BatchInput(requests, database) if requests else None
+        without_receipts: Table[Line] = Table(database, "without_receipts")
+        runs: dict[LogprobsMode, tuple[_Run, Table[Line]]] = {}
+        for number, found in read_objects(path, "A file of receipts", "receipt"):
+            line = _replayable(read_line(number, found))
+            if batch:
+                batch.note_answer(line)
+            if line.receipts:
+                _add_to_its_run(line, runs, database, options)
+            else:
+                without_receipts.add(number, line)
+        for line in without_receipts:
+            yield from _of_line(
+                path, line, [each for _, each, _ in line.entries if isinstance(each, Verdict)]
+            )
+        if batch:
+            for number, custom_id, verdict in batch.unanswered():
+                yield Finding(batch.path, f"line {number}", number, None, custom_id, verdict)
+        earlier: Table[Recomputed] = Table(database, "spans")
+        for run, lines in runs.values():
+            for line, verdicts in _check(options, run, lines, weights, earlier, batch):
+                yield from _of_line(path, line, verdicts)
 
 
-def _recompute(options: Options, receipts: list[Receipt], weights: Sequence[Path]) -> Iterator[Verdict]:
-    """Each version of the weights is loaded once, and checks the spans that name it."""
-    found: dict[tuple[int, Span], Verdict] = {}  # by a receipt's number and its span
-    fingerprints: list[str | None] = []
-    total = sum(len(receipt.weight_spans) for receipt in receipts)
+def _replayable(line: Line) -> Line:
+    """With a verdict in the place of each receipt that no engine of this release could take."""
+
+    def vetted(entry: Entry) -> Entry:
+        if not isinstance(receipt := entry.content, Receipt):
+            return entry
+        if receipt.arithmetic != arithmetic.VERSION:
+            needed, own = receipt.arithmetic, arithmetic.VERSION
+            cause = f"it needs arithmetic {needed}, and this release has arithmetic {own}"
+            return entry._replace(content=unknown_version(cause))
+        if receipt.logprobs_mode != first.logprobs_mode:
+            return entry._replace(content=damaged("its `logprobs_mode` is not that of the first choice."))
+        return entry
+
+    if not line.receipts:
+        return line
+    first = line.receipts[0]
+    return replace(line, entries=list(map(vetted, line.entries)))
+
+
+def _add_to_its_run(
+    line: Line,
+    runs: dict[LogprobsMode, tuple[_Run, Table[Line]]],
+    database: sqlite3.Connection,
+    options: Options,
+) -> None:
+    receipts, front = line.receipts, options.front
+    if (mode := receipts[0].logprobs_mode) not in runs:
+        parsers = parsers_of(line, receipts[0], front.reasoning_parser, front.tool_call_parser)
+        runs[mode] = _Run(mode, parsers if isinstance(parsers, Source) else Source()), Table(database, mode)
+    run, lines = runs[mode]
+    run.longest = max(run.longest, *map(verification.length, receipts))
+    run.spans += sum(len(receipt.weight_spans) for receipt in receipts)
+    lines.add(line.number, line)
+
+
+def _check(
+    options: Options,
+    run: _Run,
+    lines: Table[Line],
+    weights: Sequence[Path],
+    earlier: Table[Recomputed],
+    batch: BatchInput | None,
+) -> Iterator[tuple[Line, list[Verdict]]]:
+    at_once = options.engine.max_num_seqs * options.engine.data_parallel_size
+    waits = {} if sys.stderr.isatty() else {"mininterval": 10, "delay": 10}  # a log gets few lines
     with (
-        closing(open_host(_fitted(options, receipts))) as host,
-        tqdm(total=total, unit="answer", leave=False, disable=None) as progress,
+        closing(open_host(_fitted(options, run))) as host,
+        tqdm(total=run.spans, unit="answer", leave=False, **waits) as progress,
     ):
         if why := why_no_receipts(host.info):
             raise SamebitsError(f"{why} Leave that flag out.")
-        ids = count()
-        for version, folder in enumerate([None, *weights]):
-            if folder is not None:
-                host.update_weights(folder)
-            fingerprints.append(host.info.fingerprint)
-            for start in range(0, len(receipts), _AT_ONCE):
-                some = dict(enumerate(receipts[start : start + _AT_ONCE], start))
-                if fingerprints.count(host.info.fingerprint) == 1:
-                    found |= _check_spans(host, some, ids, progress.update)
-                for number, receipt in some.items() if version == len(weights) else ():
-                    yield worst(
-                        found.get((number, span)) or verification.other_weights(receipt, span, fingerprints)
-                        for span in receipt.weight_spans
-                    )
+        checker = LineChecker(host, options, batch)
+        for line, found in recompute(host, lines, weights, earlier, at_once, progress.update):
+            yield line, checker.check(line, found)
 
 
-def _check_spans(
-    host: Host, receipts: dict[int, Receipt], ids: Iterator[int], one_checked: Callable[[], object]
-) -> dict[tuple[int, Span], Verdict]:
-    """Those of the weights that the host has now."""
-    info, tokenizer = host.info, host.intake.tokenizer
-    begun = {
-        (number, span): verification.begin(next(ids), receipt, span, info, tokenizer)
-        for number, receipt in receipts.items()
-        for span in receipt.weight_spans
-        if span.fingerprint == info.fingerprint
-    }
-    host.run([each for each in begun.values() if isinstance(each, Answer)], one_checked)
-    return {
-        (number, span): verification.judge(receipts[number], span, each, info, tokenizer)
-        if isinstance(each, Answer)
-        else each
-        for (number, span), each in begun.items()
-    }
+def _of_line(path: Path, line: Line, verdicts: list[Verdict]) -> Iterator[Finding]:
+    for index, (entry, verdict) in enumerate(zip(line.entries, verdicts, strict=True)):
+        yield Finding(
+            path, entry.place, line.number, index if line.response else None, line.custom_id, verdict
+        )
 
 
-def _fitted(options: Options, receipts: list[Receipt]) -> Options:
+def _fitted(options: Options, run: _Run) -> Options:
     """In the receipts' mode, with a context that holds the longest, and a tokenizer if the model has one."""
     model = describe_model(options.engine)
-    longest = min(max(_SHORTEST_CONTEXT, *map(verification.length, receipts)), model.spec.max_positions)
     no_text = options.front.skip_tokenizer_init or not has_tokenizer(model.tokenizer_folder)
     return options._replace(
         engine=replace(
             options.engine,
             revision=model.commit,
-            logprobs_mode=receipts[0].logprobs_mode,
-            max_model_len=options.engine.max_model_len or longest,
+            logprobs_mode=run.mode,
+            max_model_len=options.engine.max_model_len or min(run.longest, model.spec.max_positions),
         ),
-        front=replace(options.front, skip_tokenizer_init=no_text),
+        front=replace(
+            options.front,
+            skip_tokenizer_init=no_text,
+            max_logprobs=-1,
+            reasoning_parser=run.parsers.reasoning_parser,
+            tool_call_parser=run.parsers.tool_call_parser,
+        ),
     )

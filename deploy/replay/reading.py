@@ -1,66 +1,85 @@
-"""Finding the receipts in a file. A line holds a receipt, a server's response or a batch's answer."""
+"""Finding the answers in a line, which holds a receipt, a server's response or a batch's answer."""
 
-from collections.abc import Iterator
-from pathlib import Path
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from samebits.cluster.receipts import serialization
 from samebits.cluster.receipts.receipt import Receipt
-from samebits.deploy.batch.json_lines import Json, Unreadable, read_objects
+from samebits.deploy.batch.json_lines import Json, Unreadable
 from samebits.deploy.replay.verdicts import Verdict, damaged, unchecked
-from samebits.kernels import arithmetic
+
+NO_RECEIPT = unchecked(
+    "This answer has no receipt. Ask with `return_receipt`, or run-batch's --return-receipts."
+)
 
 
 class Entry(NamedTuple):
+    """One answer."""
+
     place: str  # such as "line 3"
     content: Receipt | Verdict
+    choice: Json = {}  # noqa: RUF012  # what stands beside the receipt
 
 
-def read_entries(path: Path) -> Iterator[Entry]:
-    for number, found in read_objects(path, "A file of receipts", "receipt"):
-        place = f"line {number}"
-        if isinstance(found, Unreadable):
-            yield Entry(place, unchecked(f"The file is damaged. {found.message}"))
-        elif choices := _choices(found):
-            for index, choice in enumerate(choices):
-                yield Entry(f"{place}, choice {index}" if len(choices) > 1 else place, _of_choice(choice))
-        elif found.get("error") and serialization.FORMAT_KEY not in found:
-            yield Entry(place, unchecked("It holds an error, and no answer."))
-        else:
-            yield Entry(place, _receipt(found))
+@dataclass(frozen=True)
+class Line:
+    number: int
+    entries: list[Entry]  # at least one
+    record: Json = field(default_factory=dict)  # the whole line, unless that is a receipt
+    response: Json = field(default_factory=dict)
+
+    @property
+    def receipts(self) -> list[Receipt]:
+        return [entry.content for entry in self.entries if isinstance(entry.content, Receipt)]
+
+    @property
+    def custom_id(self) -> str | None:
+        return given if isinstance(given := self.record.get("custom_id"), str) else None
+
+    @property
+    def stamp(self) -> Json:
+        """What run-batch says of the answer."""
+        return _object(self.record.get("samebits"))
+
+    @property
+    def settings(self) -> Json:
+        return _object(self.stamp.get("settings"))
 
 
-def _choices(found: Json) -> list[object]:
-    match found:
-        case {serialization.FORMAT_KEY: _}:
-            return []
-        case {"choices": list(choices)} | {"response": {"body": {"choices": list(choices)}}}:
-            return choices
-    return []
+def read_line(number: int, found: Json | Unreadable) -> Line:
+    place = f"line {number}"
+    if isinstance(found, Unreadable):
+        return Line(number, [Entry(place, unchecked(f"The file is damaged. {found.message}"))])
+    if serialization.FORMAT_KEY in found:
+        return Line(number, [Entry(place, _receipt(found))])
+    response = found if "choices" in found else _object(_object(found.get("response")).get("body"))
+    if isinstance(choices := response.get("choices"), list) and choices:
+        entries = [
+            _of_choice(f"{place}, choice {index}" if len(choices) > 1 else place, _object(choice))
+            for index, choice in enumerate(choices)
+        ]
+        return Line(number, entries, found, response)
+    content = unchecked("It holds an error, and no answer.") if found.get("error") else _receipt(found)
+    return Line(number, [Entry(place, content)], found)
 
 
-def _of_choice(choice: object) -> Receipt | Verdict:
-    match choice:
-        case {"receipt": dict(receipt)}:
-            return _receipt(receipt)
-    return unchecked(
-        "This answer has no receipt. Ask with `return_receipt`, or run-batch's --return-receipts."
-    )
+def _object(value: object) -> Json:
+    return value if isinstance(value, dict) else {}
+
+
+def _of_choice(place: str, choice: Json) -> Entry:
+    content = _receipt(given) if isinstance(given := choice.get("receipt"), dict) else NO_RECEIPT
+    return Entry(place, content, {name: value for name, value in choice.items() if name != "receipt"})
 
 
 def _receipt(given: Json) -> Receipt | Verdict:
     try:
-        receipt = serialization.read(given)
+        return serialization.read(given)
     except serialization.DamagedReceiptError as cause:
         return damaged(f"{cause}.")
     except serialization.UnknownVersionError as cause:
-        return _unknown_version(str(cause))
-    if receipt.arithmetic != arithmetic.VERSION:
-        return _unknown_version(
-            f"it needs arithmetic {receipt.arithmetic}, and this release has arithmetic {arithmetic.VERSION}"
-        )
-    return receipt
+        return unknown_version(str(cause))
 
 
-def _unknown_version(cause: str) -> Verdict:
+def unknown_version(cause: str) -> Verdict:
     return unchecked(f"Unknown version: {cause}. Replay it with a later release of samebits.")

@@ -25,6 +25,8 @@ def other_weights(receipt: Receipt, span: Span, fingerprints: Sequence[str | Non
     if len(receipt.weight_spans) > 1:
         named += f" for tokens {span.start + 1} to {span.end}" if span.end else " for its prompt"
         advice = "Give each version of the weights that answered, with --weights."
+    if receipt.source and receipt.source.commit:
+        advice += f" Its server started from the Hub commit {receipt.source.commit}, which --revision takes."
     return unchecked(
         f"Other weights or another configuration: {named}, and this model is "
         f"{' or '.join(map(str, fingerprints))}. {advice}"
