@@ -1,12 +1,15 @@
 """Record receipts on a GPU, for tests/golden to replay on any machine. They are never recorded again.
 
 python -m tests.support.record_receipts tests/golden/receipts [NAMES...]
+
+The name `sampler` records receipts that depend on each rule of the sampler. A CPU may record those.
 """
 
 import argparse
 import json
 import platform
 import random
+import tempfile
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -15,8 +18,10 @@ import torch
 
 from samebits import LLM, SamplingParams, StructuredOutputsParams
 from tests.support.checkpoints import FAMILIES, SMOLLM2, tiny_checkpoint
+from tests.support.receipt_files import write_byte_tokenizer
 
-NAMES = ["smollm2", *FAMILIES]
+SAMPLER = "sampler"
+NAMES = ["smollm2", *FAMILIES, SAMPLER]
 PROCESSED = "qwen2"  # the one that is recorded with processed logprobs
 PENALTIES = {"repetition_penalty": 1.3, "frequency_penalty": 0.4, "presence_penalty": -0.2}
 CITY = {
@@ -28,7 +33,7 @@ CITY = {
 
 
 def model_of(name):
-    return SMOLLM2 if name == "smollm2" else str(tiny_checkpoint(name))
+    return SMOLLM2 if name == "smollm2" else str(tiny_checkpoint("llama" if name == SAMPLER else name))
 
 
 def params(**given):
@@ -69,17 +74,61 @@ def tiny_answers(llm):
     return llm.generate(prompts, [each for _, each in cases], use_tqdm=False)
 
 
+def sampler_answers(llm):
+    a, b, c = llm.get_tokenizer().encode("abc")
+    prompt = "".join(random.Random(0).choices([chr(code) for code in range(32, 127)], k=60)) + "a"
+    long = {"max_tokens": 80, "seed": 1, "ignore_eos": True}
+    few = {"allowed_token_ids": list(range(3, 15))}  # so that tokens repeat, and some logits are negative
+
+    # Large biases round the first token's two best logits to one number.
+    [probe] = llm.generate(prompt, params(max_tokens=1, temperature=0, logprobs=2), use_tqdm=False)
+    (best, first), (next_best, second) = probe.outputs[0].logprobs[0].items()
+    tie = {
+        "logit_bias": {best: 90, next_best: 90 + first.logprob - second.logprob},
+        "max_tokens": 1,
+        "seed": 1,
+    }
+
+    cases = [
+        params(**long, temperature=0.5, n=2),
+        params(**long, top_k=5),
+        params(**long, top_p=0.3),
+        params(**long, min_p=0.3),
+        params(**long, temperature=1.5, min_p=0.05, top_k=30, top_p=0.7, **PENALTIES),
+        params(**long, **few, repetition_penalty=3, logit_bias={3: 2, 4: -1, 5: 4}),
+        params(**long, temperature=0.2, repetition_penalty=3),
+        params(**long, **few, frequency_penalty=0.5),
+        params(**long, temperature=0.3, presence_penalty=2),
+        params(**long, allowed_token_ids=[a, b, c], bad_words=["c", "aba"], temperature=5),
+        params(seed=1, logit_bias={b: 50}, bad_words=["ab"]),
+        params(seed=1, logit_bias={2: 50}, min_tokens=70, max_tokens=80),
+        params(**long, structured_outputs=StructuredOutputsParams(regex="[a-z]{70}"), min_tokens=75),
+        params(**tie, temperature=0),
+        params(**tie, top_k=1),
+        params(**tie, temperature=0.99e-5, n=4),
+        params(**tie, temperature=1e-5, n=4),
+    ]
+    return llm.generate([prompt] * len(cases), cases, use_tqdm=False)
+
+
 def record(name, device, origin, path):
+    with tempfile.TemporaryDirectory() as folder:
+        write_byte_tokenizer(Path(folder))
+        _record(name, device, origin, path, tokenizer=folder if name == SAMPLER else None)
+
+
+def _record(name, device, origin, path, tokenizer):
     with LLM(
         model_of(name),
         device=device,
         max_model_len=1280,
         max_num_seqs=8,
         num_gpu_blocks_override=256,
-        skip_tokenizer_init=name != "smollm2",
+        tokenizer=tokenizer,
+        skip_tokenizer_init=name not in ("smollm2", SAMPLER),
         logprobs_mode="processed_logprobs" if name == PROCESSED else "raw_logprobs",
     ) as llm:
-        results = real_answers(llm) if name == "smollm2" else tiny_answers(llm)
+        results = {"smollm2": real_answers, SAMPLER: sampler_answers}.get(name, tiny_answers)(llm)
     receipts = [choice.receipt | {"recorded_on": origin} for result in results for choice in result.outputs]
     with path.open("x") as file:
         file.writelines(json.dumps(receipt, separators=(",", ":")) + "\n" for receipt in receipts)
@@ -96,14 +145,16 @@ def main(arguments=None):
             parser.error(f"there is no model {name}. Choose from {', '.join(NAMES)}.")
         if path.exists():
             parser.error(f"{path} exists, and receipts are never recorded again. Name another folder.")
-    if not torch.cuda.is_available():
+    gpu = torch.cuda.is_available()
+    if not gpu and list(paths) != [SAMPLER]:
         parser.error("recording needs a GPU: a CPU's receipts would only be checked against themselves.")
-    origin = {name: str(import_module(name).__version__) for name in ("torch", "triton", "transformers")}
+    libraries = "torch", "triton" if gpu else "numba", "transformers"
+    origin = {name: str(import_module(name).__version__) for name in libraries}
     origin |= {"cuda": torch.version.cuda, "python": platform.python_version()}
-    origin["device"] = torch.cuda.get_device_name()
+    origin["device"] = torch.cuda.get_device_name() if gpu else f"CPU ({platform.machine()})"
     args.folder.mkdir(parents=True, exist_ok=True)
     for name, path in paths.items():
-        record(name, "cuda", origin, path)
+        record(name, "cuda" if gpu else "cpu", origin, path)
         print(f"Recorded {path}", flush=True)
 
 
