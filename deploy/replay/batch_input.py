@@ -31,9 +31,14 @@ class BatchInput:
         self._requests: Table[BatchRequest] = Table(database, "requests")
         self._bad: Table[BadLine] = Table(database, "bad_requests")
         self._answered_on: Table[int] = Table(database, "answered")
+        # The first line of each file that cannot be read, and so may hold any id.
+        self._unread_request: int | None = None
+        self._unread_answer: int | None = None
         for entry in read_requests(path):
             if isinstance(entry, BadLine):
                 self._bad.add(entry.line, entry)
+                if entry.custom_id is None:
+                    self._unread_request = self._unread_request or entry.line
             elif not self._requests.add(entry.custom_id, entry):
                 message = f"An earlier line has the `custom_id` {shown(entry.custom_id)}."
                 self._bad.add(entry.line, BadLine(entry.line, None, "duplicate_custom_id", message))
@@ -41,6 +46,8 @@ class BatchInput:
     def note_answer(self, line: Line) -> None:
         if line.custom_id is not None:
             self._answered_on.add(line.custom_id, line.number)
+        elif not (line.record or line.receipts):
+            self._unread_answer = self._unread_answer or line.number
 
     def unanswered(self) -> Iterator[tuple[int, str | None, Verdict]]:
         """By their lines and ids. Call it once every answer has been noted."""
@@ -48,16 +55,27 @@ class BatchInput:
             yield bad.line, bad.custom_id, unchecked(f"It is not a request. {bad.message}")
         for request in self._requests:
             if self._answered_on.get(request.custom_id) is None:
-                reason = f"The request {shown(request.custom_id)} has no answer."
-                yield request.line, request.custom_id, mismatch(reason)
+                reason = f"The request {shown(request.custom_id)} has no answer"
+                yield request.line, request.custom_id, _missing(reason, self._unread_answer)
 
     def request_of(self, line: Line) -> BatchRequest | Verdict:
         if line.custom_id is None:
             return unchecked("It has no `custom_id`, so --input cannot say what was asked.")
         if (first := self._answered_on.get(line.custom_id)) != line.number:
             return mismatch(f"The request {shown(line.custom_id)} has an answer on line {first} already.")
-        missing = mismatch(f"No request of {self.path} has the `custom_id` {shown(line.custom_id)}.")
-        return self._requests.get(line.custom_id) or missing
+        reason = f"No request of {self.path} has the `custom_id` {shown(line.custom_id)}"
+        return self._requests.get(line.custom_id) or _missing(reason, self._unread_request)
+
+    def changed_since(self, line: Line) -> bool:
+        """Whether the request's hash is not the one that the line was written with."""
+        request = self._requests.get(line.custom_id)
+        return request is not None and line.stamp.get("request", request.digest) != request.digest
+
+
+def _missing(reason: str, unread: int | None) -> Verdict:
+    if unread:
+        return unchecked(f"{reason}, unless it is on line {unread}, which cannot be read.")
+    return mismatch(f"{reason}.")
 
 
 def read_request(request: BatchRequest, intake: Intake, run_seed: int | None) -> list[Asked]:

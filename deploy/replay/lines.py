@@ -36,6 +36,7 @@ _OF_REQUESTS = (
 )
 _NO_SOURCE = "the tokenizer and the chat template, which receipts of the first release do not name"
 _NO_REQUEST = "that the prompt and the parameters are those that were sent; --input checks that for a batch"
+_OTHER_HASH = "The request's hash is not the one that the batch saw, and a derived seed follows that hash."
 _ALONE = "the text, since the receipt stands alone"
 _CHUNK = "all but the receipt, since the line is one chunk of a stream"
 _NO_TOKENIZER = "the text, the finish reason and the tokens' names, since this replay has no tokenizer"
@@ -95,6 +96,8 @@ class LineChecker:
             return _refused(error)
         if verdict.kind == "match":
             return worst([verdict, self._check_choice(line, index, receipt, update, asked)])
+        if self._batch and self._batch.changed_since(line):
+            verdict = mismatch(f"{verdict.reason} {_OTHER_HASH}")
         doubt = self._other_setup(line, receipt, isinstance(asked.body, ChatBody))
         return unchecked(f"{doubt} {verdict.reason}") if doubt else verdict
 

@@ -113,6 +113,7 @@ def test_input_finds_answers_that_are_swapped_deleted_repeated_or_for_another_re
     ]
     assert [line[: len(start)] for line, start in zip(said, expected, strict=True)] == expected
     assert (status, summary) == (1, "2 matched, 9 differed, 1 unchecked.")
+    assert said[8].endswith("a derived seed follows that hash.")
     written = json.loads(report.read_text())
     assert [written[name] for name in ("matched", "differed", "unchecked", "exit_status")] == [2, 9, 1, 1]
     assert [each["line"] for each in written["findings"]] == [10, 4, 1, 2, 4, 5, 6, 7, 8, 9]
@@ -124,6 +125,17 @@ def test_input_finds_answers_that_are_swapped_deleted_repeated_or_for_another_re
         "verdict": "mismatch",
         "reason": "The request 'call' has no answer.",
     }
+
+
+def test_a_torn_line_of_either_file_is_no_mismatch(batch, tmp_path):
+    def torn(lines):
+        return "\n".join(map(json.dumps, lines)).encode()[:-3]
+
+    requests, answers = read(batch.input)[:2], batch.answers[:2]
+    for given, found in ((torn(requests), answers), (requests, torn(answers))):
+        status, lines, _ = replay(batch.model, found, "--input", saved(given, tmp_path / "in.jsonl"))
+        assert (status, lines[-1]) == (2, "1 matched, 0 differed, 2 unchecked.")
+        assert "unless it is on line 2, which cannot be read" in lines[1]
 
 
 def test_a_batchs_own_settings_are_not_trusted(run_batch):
