@@ -13,6 +13,7 @@ from samebits.cluster.assistant.tools import Tool, ToolChoice, tool_use
 from samebits.cluster.assistant.turn import Turn, turn_after
 from samebits.cluster.options.front import FrontOptions
 from samebits.cluster.receipts.receipt import blank_receipt, scored
+from samebits.cluster.receipts.source import Source
 from samebits.cluster.requests.answer import Answer, PromptScores
 from samebits.cluster.requests.defaults import read_defaults
 from samebits.cluster.requests.grammars import build_grammar
@@ -56,6 +57,7 @@ class Intake:
         self._default_max_tokens: int | None = self._defaults.pop("max_new_tokens", None)
         self.tokenizer: Tokenizer | None = None
         self.template: ChatTemplate | None = None
+        self.source: Source | None = None  # for receipts; `read_model` sets it
         if (tokenizer_folder := tokenizer_folder or folder) and not front.skip_tokenizer_init:
             self.tokenizer = Tokenizer(tokenizer_folder)
             self.template = load_chat_template(tokenizer_folder, self.tokenizer, front)
@@ -194,7 +196,7 @@ class Intake:
     ) -> Answer:
         blank = None
         if params.return_receipt:
-            blank = blank_receipt(prompt.token_ids, sampling, stop_strings(params), info)
+            blank = blank_receipt(prompt.token_ids, sampling, stop_strings(params), info, self.source)
             sampling = scored(sampling)
         request = Request(
             next(self._request_ids),

@@ -1,7 +1,7 @@
 """The rotary table and the softmax scale, with the same bits on every machine.
 
 Nothing here calls libm, whose results vary. Constants come from `decimal`, which rounds correctly, and the
-table from integer arithmetic and float64 adds and multiplies. docs/reference/models.md has the definition.
+table from integer arithmetic and float64 adds and multiplies. docs/internals/constants.md defines it.
 """
 
 import math
