@@ -17,10 +17,10 @@ _STATE_BYTES = _BF16_BYTES * (1 + 3 / DELTA_SPAN)
 
 
 class _Step(NamedTuple):
-    """It computes the last `count` of `length` positions of each sequence, which have `keys` between them."""
+    """It computes the last `rows` of `length` positions of each sequence, which have `keys` between them."""
 
     sequences: int
-    count: int
+    rows: int
     length: int
     keys: int
 
@@ -67,8 +67,8 @@ def _step_seconds(spec: ModelSpec, step: _Step) -> float:
     traffic, size = products * _BF16_BYTES, 1 if spec.uses_fp8 else _BF16_BYTES
     for index in range(spec.layers):
         mixed, cached = _mixing(spec, spec.layer(index), step)
-        others, routed = _layer_weights(spec, index, step.sequences * step.count)
-        products += step.count * sum(_layer_weights(spec, index, 1)) + mixed
+        others, routed = _layer_weights(spec, index, step.sequences * step.rows)
+        products += step.rows * sum(_layer_weights(spec, index, 1)) + mixed
         traffic += others * size + routed * (_MXFP4_BYTES if spec.uses_mxfp4 else size) + cached
     return max(step.sequences * products / _PRODUCTS_A_SECOND, traffic / _BYTES_A_SECOND)
 
