@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from samebits.cluster.requests.limits import (
     MAX_ALLOWED_TOKENS,
@@ -18,10 +18,12 @@ from samebits.cluster.requests.limits import (
     MAX_STOPS,
 )
 from samebits.cluster.text.limits import at_most
-from samebits.cluster.text.tokenizer import Tokenizer
 from samebits.errors import RequestError
 from samebits.workers.messages import EngineInfo, Sampling
 from samebits.workers.validation import RANGES
+
+if TYPE_CHECKING:  # the command line imports this module, and must start quickly
+    from samebits.cluster.text.tokenizer import Tokenizer
 
 # Seeding Python's global generator, as trainers do, must not make unseeded requests repeat.
 _entropy = random.SystemRandom()
@@ -117,7 +119,7 @@ def stop_strings(params: SamplingParams) -> Sequence[str]:
     return stops
 
 
-def bad_word_ids(params: SamplingParams, tokenizer: Tokenizer | None) -> tuple[tuple[int, ...], ...]:
+def bad_word_ids(params: SamplingParams, tokenizer: "Tokenizer | None") -> tuple[tuple[int, ...], ...]:
     """Each word as it is spelled after a space, and without one."""
     name, words = "bad_words", params.bad_words or ()
     if isinstance(words, str) or not all(isinstance(word, str) and word for word in words):

@@ -114,7 +114,7 @@ def test_a_backend_that_is_not_invariant_is_refused_under_invariance(flashinfer)
         (LATENT, "cuda", "TRITON_ATTN", ["with MLA on device cuda", "are: TRITON_MLA, FLASHINFER_MLA."]),
         (replace(LATENT, latent_size=128), "cuda", "FLASHINFER_MLA", ["latent size 128", "are: TRITON_MLA."]),
         (replace(LATENT, head_size=8), "cuda", None, ["rotary size 8 (only 16, 32, 64)", "--device cpu"]),
-        (replace(HEADS, head_size=72), "cuda", None, ["head size 72", "multiples of 16 from 32 to 256"]),
+        (replace(HEADS, head_size=72), "cuda", None, ["head size 72", "multiples of 16 from 32 to 512"]),
     ],
 )
 def test_a_backend_that_is_wrong_for_the_device_or_model(shape, device, name, phrases):
@@ -160,7 +160,8 @@ def test_selecting_imports_nothing_heavy():
     script = """
 import sys, types
 from samebits.kernels.backends.selector import select
-select(types.SimpleNamespace(uses_mla=False, head_size=128), "cuda", False, None, None)
+shape = types.SimpleNamespace(uses_mla=False, head_size=128, window=0, sinks=False, shares_pool=False)
+select(shape, "cuda", False, None, None)
 print(sorted({"flashinfer", "numba", "torch", "triton"} & set(sys.modules)))
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[]\n"
