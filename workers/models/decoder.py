@@ -109,8 +109,9 @@ class Layer:
         y = self.mlp(kernels, residual if self.beside else x)
         y = y if isinstance(self.mlp, SpreadMixture) else tensor.join(y)
         if self.beside:
+            y = _norm(kernels, spec, y, self.beside.experts_gain)  # before the next gather overwrites it
             dense = _norm(kernels, spec, tensor.join(self.beside.mlp(kernels, x)), self.beside.mlp_gain)
-            y = kernels.add(_norm(kernels, spec, y, self.beside.experts_gain), dense)
+            y = kernels.add(y, dense)
         y = _norm(kernels, spec, y, self.mlp_output_gain)
         if self.per_layer and embedded is not None:
             residual = kernels.add(y, residual)
