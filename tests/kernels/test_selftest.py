@@ -17,6 +17,12 @@ def test_the_known_answers_match(kernels, mla):
     assert selftest.deviation(kernels, mla=mla, experts=True, fp8=True) is None
 
 
+def test_the_known_answers_of_rarer_operations_match(kernels):
+    more = "windowed_attention", "delta_rule", "activations", "mxfp4_experts"
+    found = selftest.answers(kernels, mla=False, experts=False, fp8=False, more=more)
+    assert [found[name] for name in more] == [selftest.KNOWN_ANSWERS[name] for name in more]
+
+
 def test_stock_kernels_deviate(stock):
     found = selftest.answers(stock, mla=False, experts=True, fp8=True)
     for operation in ("linear", "fp8_linear", "experts", "sampler", "attention"):
