@@ -30,7 +30,7 @@ class Handler(BaseHTTPRequestHandler):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         with server.lock:
             server.bodies.append(body)
-            self.number = len(server.bodies)
+            self.number, tries = len(server.bodies), server.bodies.count(body)
         if not self.admitted():
             return
         prompt = body["messages"][0]["content"] if "messages" in body else body["prompt"]
@@ -46,7 +46,7 @@ class Handler(BaseHTTPRequestHandler):
             len(ids) + body["max_tokens"] > server.context or max(ids) >= server.vocab for ids in prompts
         ):
             self.reply(400, {"error": {"message": "out of range"}})
-        elif "busy" in server.faults and self.number % 5 == 0:
+        elif "busy" in server.faults and self.number % 5 == 0 and tries <= 3:  # or one may always be fifth
             self.reply(429, "", {"Retry-After": "0"})
         elif "garbage" in server.faults:
             self.reply(200, "<html>Sign in</html>")
