@@ -2,6 +2,9 @@
 
 Activations are bf16 unless a method says otherwise. Their last dimension is contiguous; the others may be
 strided views. No method changes its arguments, and on a GPU none waits for the device.
+
+In an invariant set, `linear`, `expert_linear`, `norm`, `add_norm` and `add` also take an `x` in the form of
+gathered.py.
 """
 
 from abc import abstractmethod
@@ -204,6 +207,7 @@ class KernelSet(DecoderKernels[GroupsT]):
         return x.float().mul_(factor).bfloat16()
 
     def add(self, x: Tensor, residual: Tensor, scale: float = 1.0) -> Tensor:
+        x = x.flatten(1)
         return residual + x if scale == 1 else x.float().mul_(scale).add_(residual).bfloat16()
 
     @abstractmethod

@@ -119,8 +119,8 @@ class CpuKernels(KernelSet[Groups]):
     def linear(self, x: Tensor, weight: Matrix, dtype: torch.dtype = bfloat16) -> Tensor:
         if dtype not in (bfloat16, float32):
             raise ValueError(f"A linear layer gives bf16 or fp32, not {dtype}.")
-        tokens = x.shape[0]
-        return _multiply(x, weight, _group_by_slot(tokens, 1), torch.empty(tokens, weight.rows, dtype=dtype))
+        out = torch.empty(len(x), weight.rows, dtype=dtype)
+        return _multiply(x.flatten(1), weight, _group_by_slot(len(x), 1), out)
 
     def gated_linear(self, x: Tensor, weight: Matrix) -> Tensor:
         return _gate_halves(self.linear(x, weight))
@@ -142,6 +142,7 @@ class CpuKernels(KernelSet[Groups]):
         return _multiply(x, weight, _group_by_slot(tokens, heads), out, scale)
 
     def norm(self, x: Tensor, gain: Tensor, epsilon: float) -> Tensor:
+        x = x.flatten(1)
         rows, width = x.shape
         out, gain = torch.empty(rows, width, dtype=bfloat16), gain.float()
         source, gains = address(x, bfloat16, rows, width), address(gain, float32, width)
@@ -151,6 +152,7 @@ class CpuKernels(KernelSet[Groups]):
     def add_norm(
         self, x: Tensor, residual: Tensor, gain: Tensor, epsilon: float, scale: float = 1.0
     ) -> tuple[Tensor, Tensor]:
+        x = x.flatten(1)
         rows, width = x.shape
         total = torch.empty(rows, width, dtype=bfloat16)
         new, old = address(x, bfloat16, rows, width), address(residual, bfloat16, rows, width)
@@ -184,9 +186,8 @@ class CpuKernels(KernelSet[Groups]):
         return _gate_halves(self.expert_linear(x, weight, groups))
 
     def expert_linear(self, x: Tensor, weight: Matrix, groups: Groups) -> Tensor:
-        return _multiply(
-            x, weight, groups, torch.zeros(groups.tokens, groups.slots, weight.rows, dtype=bfloat16)
-        )
+        out = torch.zeros(groups.tokens, groups.slots, weight.rows, dtype=bfloat16)
+        return _multiply(x.flatten(2) if x.ndim == 4 else x, weight, groups, out)
 
     def combine(self, outputs: Tensor, weights: Tensor, shared: Tensor | None = None) -> Tensor:
         tokens, slots, width = outputs.shape

@@ -27,6 +27,7 @@ from samebits.kernels.cuda.launch import (
 from samebits.kernels.cuda.routing import ExpertGroups
 from samebits.kernels.cuda.tiles import Tile
 from samebits.kernels.cuda.weights import FP8_BLOCK, as_loaded, load_mxfp4, weight_rows, widen_fp8
+from samebits.kernels.gathered import side_by_side
 from samebits.kernels.interface import Matrix
 
 # Tiles are walked in bands this many token tiles high, so that their operands meet in the L2 cache.
@@ -49,6 +50,7 @@ class _Form:
     threads: int
     drained: bool  # each step waits for its product, because the weights pass through registers
     mxfp4: bool
+    part: int  # a rank's columns, if the input is gathered, else 0
 
     @property
     def outputs(self) -> int:
@@ -95,6 +97,7 @@ def _prefetch(
 def _multiply(
     x: tl.tensor,
     x_at: tl.tensor,
+    x_rows: tl.tensor,
     present: tl.tensor,
     weight: tl.tensor,
     scales: tl.tensor,
@@ -107,6 +110,7 @@ def _multiply(
     """One fp32 tile of [tokens, outputs], by the weight stack's matrix number `matrix`.
 
     `x_at` is the first token if `x` comes by TMA, else each token's offset, and `present` marks real ones.
+    A gathered `x` has each rank's `x_rows` rows in turn.
     """
     rows = weight_rows(tl.arange(0, FORM.rows), matrix, first_output, width, FORM)
     if FORM.swapped:
@@ -116,7 +120,13 @@ def _multiply(
     # With a path around the loop, ptxas waits for each tensor-core instruction in turn.
     tl.assume(depth > 0)
     for at in range(0, depth, FORM.depth):
-        inputs = x.load([x_at, at]) if FORM.x_by_tma else _load_rows(x + x_at, present, at, depth, FORM)
+        if FORM.part == 0:
+            inputs = x.load([x_at, at]) if FORM.x_by_tma else _load_rows(x + x_at, present, at, depth, FORM)
+        elif FORM.x_by_tma:
+            inputs = x.load([x_at + at // FORM.part * x_rows, at % FORM.part])
+        else:
+            others = at // FORM.part * (x_rows - 1).to(tl.int64) * FORM.part
+            inputs = _load_rows(x + others + x_at, present, at, depth, FORM)
         if FORM.mxfp4:
             weights = load_mxfp4(weight, scales, rows, at, depth, FORM)
         elif FORM.weight_by_tma:
@@ -166,7 +176,7 @@ def _dense_tile(tile: tl.tensor, operands: tl.tuple, sizes: tl.tuple, FORM: tl.c
     tokens = first_token + tl.arange(0, FORM.tokens)
     present = tokens < token_count
     x_at = first_token if FORM.x_by_tma else tokens.to(tl.int64) * token_stride + head * head_stride
-    result = _multiply(x, x_at, present, weight, scales, head, first_output, width, depth, FORM)
+    result = _multiply(x, x_at, token_count, present, weight, scales, head, first_output, width, depth, FORM)
     outputs = first_output + tl.arange(0, FORM.outputs)[None, :]
     if bias is not None:
         result += tl.load(bias + outputs, outputs < width).to(tl.float32)
@@ -273,7 +283,9 @@ def _grouped(
         expert, slots, taken = _sorted_tile(tile, groups, PADDED_EXPERTS, FORM)
     if expert >= 0:
         x_at = (slots // SLOTS_PER_INPUT).to(tl.int64) * x_stride
-        result = _multiply(x, x_at, taken, weight, scales, expert, first_output, width, depth, FORM)
+        result = _multiply(
+            x, x_at, slot_count, taken, weight, scales, expert, first_output, width, depth, FORM
+        )
         outputs = first_output + tl.arange(0, FORM.outputs)[None, :]
         if bias is not None:
             result += tl.load(bias + expert * width + outputs, outputs < width).to(tl.float32)
@@ -287,9 +299,10 @@ def _suits_tma(tensor: Tensor) -> bool:
     return tensor.numel() > 0 and all(size % 16 == 0 for size in (tensor.data_ptr(), *strides))
 
 
-def _streams(x: Tensor, weight: Matrix, tile: Tile) -> bool:
-    takes = hardware().has_gluon and not weight.is_mxfp4
-    return tile.streamed and takes and _suits_tma(x) and _suits_tma(weight.values)
+def _readable(x: Tensor, tile: Tile) -> Tensor:
+    """Gathered [rows, ranks, columns] as it is, if no step over the depth would cross from rank to rank."""
+    in_place = len(x) > 1 and x.shape[2] % tile.depth == 0 and x.transpose(0, 1).is_contiguous()
+    return x if in_place else side_by_side(x)
 
 
 def _prefetch_piece(weight: Matrix, tile: Tile, form: _Form, matrices: int) -> int:
@@ -300,7 +313,7 @@ def _prefetch_piece(weight: Matrix, tile: Tile, form: _Form, matrices: int) -> i
     return int(row_share) // ceil_div(form.threads, form.rows) // 16 * 16
 
 
-def _prepare(weight: Matrix, tile: Tile, gated: bool, x_by_tma: bool) -> tuple[_Form, Any]:
+def _prepare(weight: Matrix, tile: Tile, gated: bool, x_by_tma: bool, part: int) -> tuple[_Form, Any]:
     """The form to compile, and the weight as the kernel takes it."""
     values = as_loaded(weight)
     tma = tile.tma and hardware().has_tma and _suits_tma(values) and not weight.is_mxfp4
@@ -315,11 +328,20 @@ def _prepare(weight: Matrix, tile: Tile, gated: bool, x_by_tma: bool) -> tuple[_
         threads=32 * tile.warps,
         drained=through_registers and hardware().capability == HOPPER,
         mxfp4=weight.is_mxfp4,
+        part=part,
     )
     if not tma:
         return form, values
     stack = values.view(-1, weight.rows // parts, weight.columns)
     return form, TensorDescriptor.from_tensor(stack, [parts, form.outputs, form.depth])
+
+
+def _settled(tile: Tile, x: Tensor, weight: Matrix, streamable: bool) -> Tile:
+    """The tile, or the nearest portable one where no streamed kernel takes these operands."""
+    takes = streamable and hardware().has_gluon and not weight.is_mxfp4
+    if tile.streamed and takes and _suits_tma(x) and _suits_tma(weight.values):
+        return tile
+    return tile.portable(fp8=weight.scales is not None)
 
 
 def dense_product(
@@ -332,25 +354,28 @@ def dense_product(
     scale: float | None = None,
 ) -> Tensor:
     """[tokens, columns] by a matrix, or [tokens, heads, columns] by a stack of one matrix a head."""
-    tokens = len(x)
+    tokens, by_head = len(x), weight.values.ndim == 3
     if dtype == torch.float32 and tile.persistent:
         tile = replace(tile, persistent=False)  # the wider output leaves no shared memory for the next tile
-    heads, head_stride = (x.shape[1], x.stride(1)) if x.ndim == 3 else (1, 0)
+    tile = _settled(tile, x, weight, not (tile.groups and by_head))
+    if x.ndim == 3 and not by_head:
+        x = _readable(x, tile)
+    gathered = x.ndim == 3 and not by_head
+    heads, head_stride = (x.shape[1], x.stride(1)) if by_head else (1, 0)
     width = weight.rows // (2 if gated else 1)
-    out = torch.empty((*x.shape[:-1], width), dtype=dtype, device=x.device)
-    streams = _streams(x, weight, tile)
-    if streams and tile.groups and x.ndim == 2:
+    out = torch.empty((tokens, heads, width) if by_head else (tokens, width), dtype=dtype, device=x.device)
+    if tile.groups:
         from samebits.kernels.cuda.hopper.fp8_matmul import stream_fp8
 
         stream_fp8(x, weight, tile, gated, out)
         return out
-    if streams and not tile.groups:
+    if tile.streamed:
         from samebits.kernels.cuda.hopper.matmul import stream_dense
 
         stream_dense(x, weight, tile, gated, scale, out)
         return out
-    tile = tile.portable(fp8=weight.scales is not None)
-    form, source = _prepare(weight, tile, gated, x.ndim == 2 and _suits_tma(x))
+    x = x.transpose(0, 1).flatten(0, 1) if gathered else x
+    form, source = _prepare(weight, tile, gated, not by_head and _suits_tma(x), x.shape[1] if gathered else 0)
     tiles = ceil_div(tokens, form.tokens) * ceil_div(width, form.outputs)
     piece = _prefetch_piece(weight, tile, form, heads) if tokens <= form.tokens else 0
     launch(
@@ -371,14 +396,14 @@ def expert_product(x: Tensor, weight: Matrix, tile: Tile, groups: ExpertGroups, 
     experts, slots, slot_count = groups.experts, groups.ids.shape[1], groups.ids.numel()
     width = weight.rows // (2 if gated else 1)
     out = torch.empty((len(x), slots, width), dtype=torch.bfloat16, device=x.device)
-    if groups.members is None and weight.bias is None and _streams(x, weight, tile) and not tile.groups:
+    tile = _settled(tile, x, weight, groups.members is None and weight.bias is None and not tile.groups)
+    inputs = _readable(x.flatten(0, 1), tile) if x.ndim == 4 else x.flatten(0, -2)
+    if tile.streamed:
         from samebits.kernels.cuda.hopper.matmul import stream_by_slot
 
-        stream_by_slot(x, weight, tile, gated, groups.ids, out)
+        stream_by_slot(inputs, weight, tile, gated, groups.ids, out)
         return out
-    tile = tile.portable(fp8=weight.scales is not None)
-    form, source = _prepare(weight, tile, gated, x_by_tma=False)
-    inputs = x.flatten(0, -2)
+    form, source = _prepare(weight, tile, gated, False, inputs.shape[2] if inputs.ndim == 3 else 0)
     # The counts stay on the device, so launch for the most tiles that any routing could need.
     busy = min(experts, slot_count)
     most_tiles = slot_count if groups.members is None else busy + (slot_count - busy) // form.tokens

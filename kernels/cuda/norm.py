@@ -17,10 +17,12 @@ def _norm(
     normed: tl.tensor,
     summed: tl.tensor,
     x_stride: tl.tensor,
+    part_stride: tl.tensor,
     residual_stride: tl.tensor,
     epsilon: tl.tensor,
     scale: tl.tensor,
     WIDTH: tl.constexpr,
+    PART: tl.constexpr,
     PADDED: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
@@ -28,7 +30,8 @@ def _norm(
     inside = columns < WIDTH
     gains = tl.load(gain + columns, inside)
     pass_through()
-    values = tl.load(x + row * x_stride + columns, inside, 0.0).to(tl.float32)
+    places = columns if PART == WIDTH else columns // PART * part_stride + columns % PART
+    values = tl.load(x + row * x_stride + places, inside, 0.0).to(tl.float32)
     if residual is not None:
         stream = tl.load(residual + row * residual_stride + columns, inside, 0.0).to(tl.float32)
         stream = (stream + values * scale).to(tl.bfloat16)
@@ -41,16 +44,17 @@ def _norm(
 def norm(
     x: Tensor, residual: Tensor | None, gain: Tensor, epsilon: float, scale: float = 1.0
 ) -> tuple[Tensor, Tensor]:
-    """The normed rows, and what was normed."""
-    rows, width = x.shape
+    """The normed rows, and their sum with `residual`. `x` may be gathered."""
+    rows, width = len(x), len(gain)
     normed = torch.empty((rows, width), dtype=x.dtype, device=x.device)
     summed = x if residual is None else torch.empty_like(normed)
     padded = power_of_two(width)
-    strides = x.stride(0), 0 if residual is None else residual.stride(0)
+    strides = x.stride(0), x.stride(1) if x.ndim == 3 else 0, 0 if residual is None else residual.stride(0)
     launch(
         _norm,
         (rows,),
-        *(x, residual, gain, normed, summed, *strides, float(epsilon), float(scale), width, padded),
+        *(x, residual, gain, normed, summed, *strides, float(epsilon), float(scale)),
+        *(width, x.shape[-1], padded),
         num_warps=min(max(padded // 512, 1), 8),
     )
     return normed, summed

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 from samebits.workers.config import EngineConfig
 from samebits.workers.engine import Engine
+from samebits.workers.parallel.logits import Logits
 from tests.support.checkpoints import tiny_checkpoint
 
 DENSE, EXPERTS, LATENT, FP8 = "qwen3", "qwen3_moe", "deepseek_v3", "qwen3_fp8"
@@ -25,9 +26,9 @@ def watch_logits(engine):
 
     def logits(hidden):
         computed.append(model.logits(hidden))
-        return computed[-1]
+        return Logits.whole(computed[-1])
 
-    engine.runner.model = SimpleNamespace(logits=logits)
+    engine.runner.model = SimpleNamespace(divided_logits=logits)
     return computed
 
 

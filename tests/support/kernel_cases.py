@@ -79,6 +79,20 @@ def norms(kernels, width):
     return [kernels.norm(x, gain, 1e-6), *kernels.add_norm(x, residual, gain, 1e-5, 0.22)]
 
 
+def gathered(kernels, tokens, **kind):
+    """Every kernel that reads a gather in place. No tile's depth divides the second width."""
+    make, results = Inputs(kernels), []
+    groups = kernels.group(make.place(make.random.integers(0, 4, (tokens, 2)), torch.int32), 64)
+    for width in (512, 80):
+        x, slots = (make.normal(3, *rows, width).movedim(0, -2) for rows in ([tokens], [tokens, 2]))
+        results += [
+            kernels.linear(x, make.matrix(40, 3 * width, **kind)),
+            kernels.expert_linear(slots, make.matrix(64, 16, 3 * width, **kind), groups),
+            *kernels.add_norm(x, make.normal(tokens, 3 * width), make.normal(3 * width), 1e-6),
+        ]
+    return results
+
+
 def activations(kernels):
     make = Inputs(kernels)
     both = make.normal(5, 2 * 1100, scale=3, spread=3)
@@ -245,6 +259,9 @@ CASES = {
     "gated, many tokens": partial(gated, tokens=1100),
     "gated, fp8, many tokens": partial(gated, tokens=1100, fp8=True),
     "linear, fp8, widened once": partial(linear, tokens=2050, rows=36, columns=1168, fp8=True),
+    "gathered": partial(gathered, tokens=2),
+    "gathered, fp8": partial(gathered, tokens=12, fp8=True),
+    "gathered, many tokens": partial(gathered, tokens=300),
     "norms": partial(norms, width=4096),
     "norms, odd width": partial(norms, width=577),
     "softmax router": partial(route, experts=40, routing=Routing(8, normalize=True), biased=False),

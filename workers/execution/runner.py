@@ -14,6 +14,7 @@ from samebits.workers.execution.graphs import Graphs
 from samebits.workers.execution.sampling import Draws, Scores
 from samebits.workers.execution.transfer import Arrays, Download, upload
 from samebits.workers.models.decoder import Model
+from samebits.workers.parallel.logits import Logits
 from samebits.workers.scheduling.batch import Batch, Outcome
 
 
@@ -77,11 +78,11 @@ class Runner:
             self.attention.copy_block(source, target)
         hidden = self.graphs.forward(inputs["token_ids"], self.attention.begin(layout, rows))
 
-        def logits_at(chosen_rows: Tensor) -> Tensor:
-            return self.model.logits(hidden.index_select(0, chosen_rows))
+        def logits_at(chosen_rows: Tensor) -> Logits:
+            return self.model.divided_logits(hidden.index_select(0, chosen_rows))
 
         kernels = self.attention.kernels
-        logits = self.model.logits(hidden[:tokens]) if decoding else logits_at(inputs["drawn_rows"])
+        logits = self.model.divided_logits(hidden[:tokens]) if decoding else logits_at(inputs["drawn_rows"])
         outputs = draws.launch(kernels, logits, inputs, self._download)
         outputs |= scores.launch(kernels, logits_at, inputs)
         outputs["faults"] = self.attention.faults[:tokens]

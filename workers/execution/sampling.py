@@ -18,6 +18,7 @@ from samebits.workers.execution.noise import noise
 from samebits.workers.execution.penalties import Biases, Penalties
 from samebits.workers.execution.transfer import Arrays, Download, Tensors
 from samebits.workers.messages import TokenLogprobs
+from samebits.workers.parallel.logits import Logits
 from samebits.workers.scheduling.batch import Batch
 from samebits.workers.scheduling.sampling_state import NO_LOGPROBS, SETTINGS
 
@@ -47,20 +48,31 @@ class Draws:
             self.inputs |= self._edits[0].inputs | self._edits[1].inputs
 
     def launch(
-        self, kernels: KernelSet[Any], logits: Tensor, inputs: Tensors, previous: Download | None = None
+        self, kernels: KernelSet[Any], logits: Logits, inputs: Tensors, previous: Download | None = None
     ) -> Tensors:
         """May overwrite `logits`. `previous` holds the tokens of the step before."""
-        raw, reporting = logits, self._count != NO_LOGPROBS
+        edited, own = logits.values, logits.own
         if self._edits:
             biases, penalties, masks = self._edits
-            logits = logits.clone() if reporting and not self._processed else logits
-            biases.apply(logits, inputs)
-            penalties.apply(logits, inputs)
-            masks.apply(logits, previous)
-        bits, truncation = inputs.get("noise"), None
+            edited = logits.editable(copy=self._count != NO_LOGPROBS and not self._processed)
+            biases.apply(edited, inputs)
+            penalties.apply(edited, inputs)
+            masks.apply(edited, previous)
+            edited = edited[own]
+        bits, truncation = inputs["noise"][own] if "noise" in inputs else None, None
         if "temperature" in inputs:
-            truncation = Truncation(*(inputs[name] for name in Truncation._fields))
-        if not reporting:
+            truncation = Truncation(*(inputs[name][own] for name in Truncation._fields))
+        return logits.join(self._draw(kernels, logits.values, edited, bits, truncation))
+
+    def _draw(
+        self,
+        kernels: KernelSet[Any],
+        raw: Tensor,
+        logits: Tensor,
+        bits: Tensor | None,
+        truncation: Truncation | None,
+    ) -> Tensors:
+        if self._count == NO_LOGPROBS:
             return {"tokens": kernels.draw(logits, bits, truncation)}
         reported = raw
         if self._processed:
@@ -97,7 +109,7 @@ class Scores:
             self.inputs["targets"] = np.concatenate([s.targets for s in batch.scoring], dtype=np.int32)
 
     def launch(
-        self, kernels: KernelSet[Any], logits_at: Callable[[Tensor], Tensor], inputs: Tensors
+        self, kernels: KernelSet[Any], logits_at: Callable[[Tensor], Logits], inputs: Tensors
     ) -> Tensors:
         if not self._scoring:
             return {}
@@ -105,11 +117,13 @@ class Scores:
             *(torch.split(inputs[name], SCORED_ROWS) for name in ("scored_rows", "targets")), strict=True
         )
 
-        def score(logits: Tensor, targets: Tensor) -> tuple[Tensor, ...]:
-            return *kernels.logprobs(logits, targets, max(self._counts)), ranks(logits, targets)
+        def score(logits: Logits, targets: Tensor) -> Tensors:
+            values, targets = logits.values, targets[logits.own]
+            scores = *kernels.logprobs(values, targets, max(self._counts)), ranks(values, targets)
+            return logits.join(dict(zip(_SCORE_NAMES, scores, strict=True)))
 
         parts = [score(logits_at(rows), targets) for rows, targets in slices]
-        return dict(zip(_SCORE_NAMES, map(torch.cat, zip(*parts, strict=True)), strict=True))
+        return {name: torch.cat([part[name] for part in parts]) for name in _SCORE_NAMES}
 
     def read(self, outputs: Arrays) -> tuple[list[list[TokenLogprobs]], list[int]]:
         """The scores, and the places of the sequences that got a NaN."""

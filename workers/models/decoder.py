@@ -20,6 +20,7 @@ from samebits.workers.models.attention_blocks import DeltaBlock, HeadBlock, Late
 from samebits.workers.models.mlp_blocks import Experts, Mixture, Mlp, SpreadExperts, SpreadMixture
 from samebits.workers.models.reader import LoadedWeight
 from samebits.workers.models.spec import ModelSpec
+from samebits.workers.parallel.logits import Logits
 from samebits.workers.parallel.tensor import TensorParallel
 
 _GELU = Activation("gelu")
@@ -146,21 +147,24 @@ class Decoder:
     def forward(self, token_ids: Tensor, attention: DecoderAttention) -> Tensor:
         """From int32 [rows] to bf16 [rows, hidden], after the final norm. Call `attention.begin` first."""
         kernels, spec, tensor = self.kernels, self.spec, self.tensor
-        residual, own, pending = (
-            self._embed(self.embedding, token_ids, spec.multipliers.embedding),
-            None,
-            None,
-        )
+        residual, own = self._embed(self.embedding, token_ids, spec.multipliers.embedding), None
         if self.per_layer:
             own = self._embed(self.per_layer[0], token_ids, math.sqrt(spec.per_layer_size))
             own = per_layer_inputs(kernels, spec, residual, own, *self.per_layer[1:])
-        for index, layer in enumerate(self.layers):
-            inputs = pending, residual, None if own is None else own[:, index]
-            pending, residual = layer.run(kernels, inputs, attention, spec, tensor)
-        hidden, _ = add_norm(kernels, spec, pending, residual, self.final_gain)
+        if tensor.overlap and tensor.overlap.splits(residual):
+            hidden = tensor.overlap.run(self._run_layers, attention, residual, own)
+        else:
+            hidden = self._run_layers(attention, residual, own)
         if attention.faults is not None:
             tensor.join_faults_(attention.faults, len(token_ids))
         return hidden
+
+    def _run_layers(self, attention: DecoderAttention, residual: Tensor, own: Tensor | None) -> Tensor:
+        pending = None
+        for index, layer in enumerate(self.layers):
+            inputs = pending, residual, None if own is None else own[:, index]
+            pending, residual = layer.run(self.kernels, inputs, attention, self.spec, self.tensor)
+        return add_norm(self.kernels, self.spec, pending, residual, self.final_gain)[0]
 
     def _embed(self, table: Matrix, token_ids: Tensor, factor: float) -> Tensor:
         rows = self.tensor.embed(self.kernels, table, token_ids, self.spec.vocab_size)
@@ -168,10 +172,14 @@ class Decoder:
 
     def logits(self, hidden: Tensor) -> Tensor:
         """fp32 [rows, vocabulary]."""
-        logits = head_logits(
-            self.kernels, hidden, self.head, self.spec.multipliers.logits, self.spec.logit_cap
-        )
-        return self.tensor.join_logits(logits, self.spec.vocab_size)
+        return self.tensor.join_logits(self._head(hidden), self.spec.vocab_size)
+
+    def divided_logits(self, hidden: Tensor) -> Logits:
+        """Those of the rows that this rank is to sample."""
+        return self.tensor.divide_logits(self._head(hidden), self.spec.vocab_size)
+
+    def _head(self, hidden: Tensor) -> Tensor:
+        return head_logits(self.kernels, hidden, self.head, self.spec.multipliers.logits, self.spec.logit_cap)
 
 
 @dataclass(frozen=True, kw_only=True)

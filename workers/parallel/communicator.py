@@ -1,6 +1,7 @@
 """Collectives among some ranks. They take tensors of any type and move them as bytes."""
 
 import json
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -27,6 +28,14 @@ class Communicator:
             return x[None]
         gathered = x.new_empty((self.size, *x.shape))
         _all_gather(_as_bytes(gathered).view(-1), _as_bytes(x.contiguous()).view(-1), self.handle)
+        return gathered
+
+    def gather_while(self, x: Tensor, meanwhile: Callable[[], None]) -> Tensor:
+        """`gather`. What `meanwhile` queues on the device runs beside it."""
+        x, gathered = x.contiguous(), x.new_empty((self.size, *x.shape))
+        work = _all_gather(_as_bytes(gathered).view(-1), _as_bytes(x).view(-1), self.handle, async_op=True)
+        meanwhile()
+        work.wait()
         return gathered
 
     def all_to_all(self, x: Tensor, sent: list[int] | None = None, due: list[int] | None = None) -> Tensor:
@@ -62,11 +71,6 @@ class Communicator:
 
     def _all_reduce(self, x: Tensor) -> None:
         distributed.all_reduce(x, group=self.handle)
-
-
-def as_words(x: Tensor) -> Tensor:
-    """A new tensor's rows in words of 8 bytes, if they divide so. torch's strided copies go by element."""
-    return x if x.shape[-1] * x.itemsize % 8 else x.view(torch.int64)
 
 
 def _as_bytes(x: Tensor) -> Tensor:

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from samebits.kernels.gathered import as_words
 from samebits.kernels.interface import NO_EXPERT
-from samebits.workers.parallel.communicator import Communicator, as_words
+from samebits.workers.parallel.communicator import Communicator
 from samebits.workers.parallel.rounds import plan_rounds
 from samebits.workers.parallel.shard import Shard
 from samebits.workers.parallel.stand_ins import StandInRouting, StandIns

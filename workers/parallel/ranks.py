@@ -23,6 +23,7 @@ from samebits.workers.parallel.draws import LeaderDraws
 from samebits.workers.parallel.layout import group_size, rank_in_group, shard_of
 from samebits.workers.parallel.link import Link
 from samebits.workers.parallel.network import rendezvous
+from samebits.workers.parallel.overlap import Overlap
 from samebits.workers.parallel.peer_buffers import PeerBuffers, SymmetricGather, SymmetricScatter
 from samebits.workers.parallel.rank_info import RankInfo
 from samebits.workers.parallel.stand_ins import StandInBuffers, StandIns, StandInTensorParallel
@@ -142,8 +143,11 @@ class Ranks:
         runs = [list(range(first, first + size)) for first in range(0, self.everyone.size, size)]
         # Without `device_id`, torch 2.15 and later choose NCCL's GPU by LOCAL_RANK or by the rank.
         device = self.device if backend == "nccl" else None
+        options = None
+        if backend == "nccl":  # or a gather that is to overlap would queue behind the next product
+            options = distributed.ProcessGroupNCCL.Options(is_high_priority_stream=True)
         # Every rank makes every one.
-        handles = [distributed.new_group(run, timeout, backend, device_id=device) for run in runs]
+        handles = [distributed.new_group(run, timeout, backend, options, device_id=device) for run in runs]
         return self._adopt(handles[self.everyone.index // size])
 
     def _stand_ins(self, size: int, backend: str) -> Communicator:
@@ -153,8 +157,11 @@ class Ranks:
         return StandIns(size, link, invariant=self._invariant)
 
     def _tensor_parallel(self, group: Communicator) -> TensorParallel:
+        # The exchange of EP is sized for a whole step.
+        overlaps = group.size > 1 and not (self.shard.partial_sums or self.shard.spreads_experts)
+        overlap = Overlap() if overlaps else None
         if self._rehearsal and group.size > 1:
-            return StandInTensorParallel(group, self.shard.partial_sums)
+            return StandInTensorParallel(group, self.shard.partial_sums, overlap=overlap)
         asked = self.everyone.gather_json(os.environ.get(_SYMMETRIC_MEMORY))
         if self._invariant and "1" in asked and self.logs_for_cluster:
             logger.warning(
@@ -164,7 +171,7 @@ class Ranks:
             )
         if self.shard.partial_sums and self.device.type == "cuda" and "0" not in asked:
             return TensorParallel(group, True, open_symmetric_sum(self.replica, self.device))
-        return TensorParallel(group, self.shard.partial_sums)
+        return TensorParallel(group, self.shard.partial_sums, overlap=overlap)
 
     def _use_peer_buffers(self) -> None:
         possible = self._rehearsal or peer_mapping.can_map(self.device)

@@ -3,15 +3,19 @@
 A step has its true shapes and kernels. Its values are finite and varied, but they are not the model's.
 """
 
+from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from samebits.kernels.gathered import as_words
 from samebits.kernels.interface import NO_EXPERT, DecoderKernels, Matrix
-from samebits.workers.parallel.communicator import Communicator, as_words
+from samebits.workers.parallel.communicator import Communicator
 from samebits.workers.parallel.link import Link
+from samebits.workers.parallel.logits import Logits
 from samebits.workers.parallel.peer_buffers import BUFFER_BYTES, PeerBuffers
 from samebits.workers.parallel.tensor import TensorParallel
 
@@ -28,12 +32,31 @@ class StandIns(Communicator):
         self._noise: dict[int, Tensor] = {}  # by width
 
     def gather(self, x: Tensor) -> Tensor:
+        return self._fill(x.new_empty((self.size, *x.shape)), x.contiguous())
+
+    def gather_while(self, x: Tensor, meanwhile: Callable[[], None]) -> Tensor:
+        x, gathered = x.contiguous(), x.new_empty((self.size, *x.shape))
+        if not x.is_cuda:
+            meanwhile()
+            return self._fill(gathered, x)
+        computing = torch.cuda.current_stream()
+        self._stream.wait_stream(computing)
+        with torch.cuda.stream(self._stream):
+            self._fill(gathered, x)
+        arrived = self._stream.record_event()
+        meanwhile()
+        computing.wait_event(arrived)
+        return gathered
+
+    @cached_property
+    def _stream(self) -> torch.cuda.Stream:
+        return torch.cuda.Stream(priority=-1)  # type: ignore[no-untyped-call]
+
+    def _fill(self, gathered: Tensor, x: Tensor) -> Tensor:
         with self._link.transfer(x.nbytes * (self.size - 1)):
-            gathered = x.new_empty((self.size, *x.shape))
-            own = x.contiguous().view(-1)
-            if own.data_ptr() % 8:
+            if x.data_ptr() % 8:
                 return gathered.copy_(x)
-            as_words(gathered.view(self.size, -1)).copy_(as_words(own))
+            as_words(gathered.view(self.size, -1)).copy_(as_words(x.view(-1)))
             return gathered
 
     def all_to_all(self, x: Tensor, sent: list[int] | None = None, due: list[int] | None = None) -> Tensor:
@@ -85,6 +108,16 @@ class StandInTensorParallel(TensorParallel):
     ) -> Tensor:
         """The peers' tokens get rows of this rank's. As zeros they would all pick the same experts."""
         return super().embed(kernels, table, token_ids % table.rows, vocabulary)
+
+    def divide_logits(self, logits: Tensor, vocabulary: int) -> Logits:
+        divided = super().divide_logits(logits, vocabulary)
+        return _StandInLogits(divided.values, divided.own, divided.rows, divided.group)
+
+
+class _StandInLogits(Logits):
+    def _blank(self, words: int) -> Tensor:
+        """The peers draw any tokens, for the same reason. Read as a logprob, a token's id is finite."""
+        return torch.randint(self.values.shape[1], (words,), dtype=torch.int32, device=self.values.device)
 
 
 class StandInRouting:

@@ -17,7 +17,6 @@ from samebits.kernels.cuda.hopper.pipeline import (
     await_turn,
     barriers,
     buffers,
-    describe,
     slot,
     sums_layout,
 )
@@ -25,6 +24,7 @@ from samebits.kernels.cuda.hopper.streaming import (
     Operand,
     as_outputs,
     ask,
+    describe_input,
     fill,
     finish_dense,
     load_scales,
@@ -130,7 +130,7 @@ def _streamed_fp8(
     FORM: gl.constexpr,
 ) -> None:
     first_token, zero = gl.program_id(0) * FORM.tokens, gl.program_id(2)
-    inputs = x, buffers(x, FORM.stages), zero, first_token
+    inputs = x, buffers(x, FORM.stages), None if FORM.gathered else zero, first_token
     filled, freed = barriers(FORM.stages, 1 + GROUPS), barriers(FORM.stages, GROUPS)
     hopper.fence_async_shared()
     weights: gl.tuple = ()
@@ -195,17 +195,16 @@ def _streamed_fp8(
 
 
 def stream_fp8(x: Tensor, weight: Matrix, tile: Tile, gated: bool, out: Tensor) -> None:
-    form, weights, piece = prepare(weight, tile, gated, 1)
+    form, weights, piece = prepare(weight, tile, gated, 1, gathered=x.ndim == 3)
     width, warp_groups = out.shape[-1], tile.warps // 4
-    wanted = tile.tokens * tile.rows // (32 * tile.warps) + (
-        104 if tile.tokens > 32 else 80
-    )  # the sums, and more
+    sums = tile.tokens * tile.rows // (32 * tile.warps)
+    wanted = sums + (104 if tile.tokens > 32 else 80)
     at_launch = min(wanted, _REGISTERS // (warp_groups + 1)) // 8 * 8
     registers = at_launch + (at_launch - _FETCHER_REGISTERS.value) // warp_groups // 8 * 8
     launch(
         _streamed_fp8,
         (ceil_div(len(x), form.tokens), ceil_div(width, form.outputs * tile.groups)),
-        *(describe(x[None], [1, form.tokens, form.depth]), *weights, piece),
+        *(describe_input(x, form), *weights, piece),
         *(weight.bias, out, width, tile.groups, registers, Constants(form)),
         num_warps=form.warps,
         maxnreg=at_launch,

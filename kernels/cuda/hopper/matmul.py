@@ -16,7 +16,6 @@ from samebits.kernels.cuda.hopper.pipeline import (
     await_turn,
     barriers,
     buffers,
-    describe,
     slot,
     sums_layout,
 )
@@ -24,6 +23,7 @@ from samebits.kernels.cuda.hopper.streaming import (
     Operand,
     as_outputs,
     ask,
+    describe_input,
     fill,
     finish_dense,
     load_scales,
@@ -130,7 +130,7 @@ def _streamed(
 ) -> None:
     first_token, first_output = gl.program_id(0) * FORM.tokens, gl.program_id(1) * FORM.outputs
     head = gl.program_id(2)
-    inputs = x, buffers(x, FORM.stages), head, first_token
+    inputs = x, buffers(x, FORM.stages), None if FORM.gathered else head, first_token
     weights = weight, buffers(weight, FORM.stages), head, first_output
     filled = barriers(FORM.stages, 2)
     hopper.fence_async_shared()
@@ -160,7 +160,10 @@ def _streamed_by_slot(
 ) -> None:
     """Each slot has its own tiles. A `piece` below 0 means that its expert is not worth guessing."""
     place, first_output = gl.program_id(1), gl.program_id(0) * FORM.outputs
-    inputs = x, buffers(x, FORM.stages), place // slots_per_input, gl.to_tensor(0)
+    if FORM.gathered:
+        inputs = x, buffers(x, FORM.stages), None, place
+    else:
+        inputs = x, buffers(x, FORM.stages), place // slots_per_input, gl.to_tensor(0)
     ring, filled = buffers(weight, FORM.stages), barriers(FORM.stages, 2)
     hopper.fence_async_shared()
     # Right unless the router is still running. Then warps may read different values, and must agree on one.
@@ -192,24 +195,25 @@ def _streamed_by_slot(
 def stream_dense(
     x: Tensor, weight: Matrix, tile: Tile, gated: bool, scale: float | None, out: Tensor
 ) -> None:
-    by_head, width = x.transpose(0, 1) if x.ndim == 3 else x[None], out.shape[-1]
-    form, weights, piece = prepare(weight, tile, gated, len(by_head))
+    heads, width = out.shape[1:-1].numel(), out.shape[-1]
+    form, weights, piece = prepare(weight, tile, gated, heads, gathered=x.ndim > out.ndim)
     launch(
         _streamed,
-        (ceil_div(len(x), form.tokens), ceil_div(width, form.outputs), len(by_head)),
-        *(describe(by_head, [1, form.tokens, form.depth]), *weights, piece),
+        (ceil_div(len(x), form.tokens), ceil_div(width, form.outputs), heads),
+        *(describe_input(x, form), *weights, piece),
         *(weight.bias, scale, out, width, Constants(form)),
         num_warps=form.warps,
     )
 
 
 def stream_by_slot(x: Tensor, weight: Matrix, tile: Tile, gated: bool, ids: Tensor, out: Tensor) -> None:
-    inputs, width = x.flatten(0, -2), out.shape[-1]
-    form, weights, piece = prepare(weight, tile, gated, ids.numel())
+    """`x` has a row for each token or for each slot."""
+    width = out.shape[-1]
+    form, weights, piece = prepare(weight, tile, gated, ids.numel(), gathered=x.ndim == 3)
     launch(
         _streamed_by_slot,
         (ceil_div(width, form.outputs), ids.numel()),
-        *(describe(inputs[:, None], [1, form.tokens, form.depth]), *weights, piece if tile.prefetch else -1),
-        *(ids, ids.numel() // len(inputs), out, width, Constants(form)),
+        *(describe_input(x if form.gathered else x[None], form), *weights, piece if tile.prefetch else -1),
+        *(ids, ids.numel() // len(x), out, width, Constants(form)),
         num_warps=form.warps,
     )

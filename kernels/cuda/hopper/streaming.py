@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
@@ -24,6 +25,7 @@ from samebits.kernels.cuda.weights import FP8_BLOCK, as_loaded, weight_rows, wid
 from samebits.kernels.interface import Matrix
 
 # A stack of matrices as TMA reads it, its ring of buffers, the matrix's number, and the tile's first row.
+# With no number, the stack is a gathered input, whose matrices lie side by side.
 Operand: TypeAlias = gl.tuple
 
 
@@ -38,6 +40,7 @@ class Form:
     stages: int
     swapped: bool
     parts: int  # 2 with a gate, else 1
+    gathered: bool  # the input is
 
     @property
     def outputs(self) -> int:
@@ -54,13 +57,18 @@ def ask(operand: Operand, filled: Shared, step: gl.tensor, turn: gl.tensor) -> N
     source, ring, matrix, first_row = operand
     arrival = slot(filled, turn)
     mbarrier.expect(arrival, source.block_type.nbytes)
-    corner = [matrix * source.block_shape[0], first_row, step * source.block_shape[2]]
+    at = step * source.block_shape[2]
+    if matrix is None:
+        corner = [at // source.shape[2], first_row, at % source.shape[2]]
+    else:
+        corner = [matrix * source.block_shape[0], first_row, at]
     load_box(source, corner, arrival, slot(ring, turn))
 
 
 @gluon.jit
 def step_count(operand: Operand) -> gl.tensor:
-    return gl.cdiv(operand[0].shape[2], operand[0].block_shape[2])
+    source = operand[0]
+    return gl.cdiv(source.shape[2] * (source.shape[0] if operand[2] is None else 1), source.block_shape[2])
 
 
 @gluon.jit
@@ -183,8 +191,8 @@ def finish_dense(
     result: gl.tensor, inputs: Operand, weights: Operand, ends: gl.tuple, FORM: gl.constexpr
 ) -> None:
     bias, scale, out, width = ends
-    x, _, head, first_token = inputs
-    first_output, heads = weights[3], gl.num_programs(2)
+    x, first_token = inputs[0], inputs[3]
+    head, first_output, heads = weights[2], weights[3], gl.num_programs(2)
     if bias is not None:
         outputs = first_output + column_numbers(FORM.outputs, gl.constexpr(result.type.layout))
         result += gl.load(bias + outputs, outputs < width).to(gl.float32)
@@ -194,7 +202,14 @@ def finish_dense(
     store_tile(out, heads * width, result, x.shape[1] - first_token, width - first_output, FORM)
 
 
-def prepare(weight: Matrix, tile: Tile, gated: bool, matrices: int) -> tuple[Form, tuple[object, ...], int]:
+def describe_input(x: Tensor, form: Form) -> object:
+    """[tokens, columns], or [tokens, heads or ranks, columns], as a stack."""
+    return describe(x.transpose(0, 1) if x.ndim == 3 else x[None], [1, form.tokens, form.depth])
+
+
+def prepare(
+    weight: Matrix, tile: Tile, gated: bool, matrices: int, gathered: bool
+) -> tuple[Form, tuple[object, ...], int]:
     """The form to compile, the weight as the kernels take it, and what each thread prefetches."""
     groups = max(tile.groups, 1)
     form = Form(
@@ -205,6 +220,7 @@ def prepare(weight: Matrix, tile: Tile, gated: bool, matrices: int) -> tuple[For
         tile.stages,
         tile.swapped,
         2 if gated else 1,
+        gathered,
     )
     values = as_loaded(weight)
     stack = describe(

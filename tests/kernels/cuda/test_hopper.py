@@ -67,6 +67,8 @@ def test_every_tile_gives_the_bits_of_the_cpu(launched, tile, fp8):
             x = make.normal(tile.tokens + 3, columns, spread=4)
             yield kernels.linear(x, make.matrix(272, columns, fp8=fp8), torch.float32)
             yield kernels.gated_linear(x, make.matrix(2 * 144, columns, fp8=fp8))
+        gathered = make.normal(5, tile.tokens + 3, 512, spread=4).movedim(0, 1)
+        yield kernels.linear(gathered, make.matrix(272, 5 * 512, fp8=fp8), torch.float32)
 
     kernel_cases.assert_agree(products(OneTile(tile)), products(CPU))
     assert launched == {"_streamed_fp8" if tile.groups else "_streamed"}

@@ -99,16 +99,17 @@ def on_gpus_in_reverse_order():
     """Stops at the first NCCL group, and names the device that it would be bound to."""
     new_group = torch.distributed.new_group
 
-    def watched(members, timeout, backend, device_id=None):
+    def watched(members, timeout, backend, options, device_id):
         if backend == "nccl":
             torch.distributed.destroy_process_group()
             raise StartupError(str(device_id))
-        return new_group(members, timeout, backend, device_id=device_id)
+        return new_group(members, timeout, backend, options, device_id=device_id)
 
     with (
         patch.dict(os.environ, LOCAL_RANK="0"),
         patch.object(ranks, "_choose_device", lambda _, info: torch.device("cuda", 1 - info.tp_rank)),
         patch.object(torch.distributed, "new_group", watched),
+        patch.object(torch.distributed, "ProcessGroupNCCL", create=True),  # a CPU's torch lacks it
     ):
         yield lambda engine: None
 

@@ -1,0 +1,78 @@
+"""A step in two halves gives the bits of one rank, and each gather has the other half's work beside it."""
+
+from contextlib import contextmanager
+from itertools import pairwise
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import pytest
+import torch
+
+from samebits.workers.parallel import overlap
+from samebits.workers.parallel.communicator import Communicator
+from samebits.workers.parallel.overlap import Overlap
+from tests.support.checkpoints import FAMILIES
+from tests.support.engine import DENSE, LATENT
+from tests.support.workload import REQUESTS, reference
+
+QUICK = (LATENT, "qwen3_5_moe_text")
+
+
+@contextmanager
+def splitting_every_step():
+    """Finds how many gathers were under way as each one started."""
+    gather, open_gathers, found = Communicator.gather_while, [], []
+
+    def counted(group, x, meanwhile):
+        found.append(len(open_gathers))
+        open_gathers.append(x)
+        gathered = gather(group, x, meanwhile)
+        open_gathers.pop()
+        return gathered
+
+    with patch.object(overlap, "SPLIT_ABOVE_BYTES", 0), patch.object(Communicator, "gather_while", counted):
+        yield lambda engine: found
+
+
+@contextmanager
+def swapping_the_halves():
+    cat = torch.cat
+    swapping = SimpleNamespace(cat=lambda halves: cat(halves[::-1]))
+    with splitting_every_step() as prepare, patch.object(overlap, "torch", swapping):
+        yield prepare
+
+
+@pytest.mark.parametrize(
+    ("family", "device"),
+    [
+        *(pytest.param(each, "cpu", marks=() if each in QUICK else pytest.mark.slow) for each in FAMILIES),
+        *(pytest.param(each, "cuda", marks=pytest.mark.gpu) for each in (DENSE, LATENT)),
+    ],
+)
+def test_halves_give_the_bits_of_one_rank(rank_pool, family, device):
+    options = {"around": splitting_every_step, "device": device, "enforce_eager": True}
+    with rank_pool.serving(family, tp=2, **options) as front:
+        assert front.run(REQUESTS) == [reference(family, device=device)[1]]
+    # Only the first gather after the halves have met starts on an idle link.
+    under_way = front.findings[0]
+    assert under_way and (0, 0) not in pairwise(under_way)
+
+
+def test_halves_in_the_wrong_order_give_other_bits(rank_pool):
+    with rank_pool.serving(LATENT, tp=2, around=swapping_the_halves) as front:
+        assert front.run(REQUESTS) != [reference(LATENT, device="cpu")[1]]
+
+
+def test_an_error_in_one_half_ends_the_step_and_leaves_the_next_alone():
+    halves, attention, x = Overlap(), SimpleNamespace(shape=None, faults=None), torch.arange(5)
+
+    def layers(attention, rows, more):
+        halves.give_way()
+        if more is not None and len(rows) == 2:
+            raise torch.OutOfMemoryError
+        return rows * 2
+
+    with pytest.raises(torch.OutOfMemoryError):
+        halves.run(layers, attention, x, x)
+    assert halves.give_way is None
+    assert torch.equal(halves.run(layers, attention, x, None), x * 2)
