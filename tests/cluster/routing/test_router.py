@@ -1,6 +1,8 @@
 """The router's decisions, with replicas that only record their orders."""
 
 import asyncio
+import time
+from types import SimpleNamespace
 
 import pytest
 
@@ -8,6 +10,14 @@ from samebits.cluster.requests.handle import AnswerError, UnavailableError
 from samebits.errors import RequestError
 from samebits.workers.orders import Abort
 from tests.support.recording_cluster import Cluster, in_a_loop
+
+
+@pytest.fixture(autouse=True)
+def long_after_boot(monkeypatch):
+    """The clock counts from the boot, and tests date events back by many minutes."""
+    clock = SimpleNamespace(monotonic=lambda: time.monotonic() + 10_000)
+    for module in ("router", "replica"):
+        monkeypatch.setattr(f"samebits.cluster.routing.{module}.time", clock)
 
 
 @in_a_loop
