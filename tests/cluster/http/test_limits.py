@@ -307,6 +307,6 @@ def test_metrics_count_open_answers_too_and_the_log_is_quiet_when_idle(start_scr
     assert after["vllm:generation_tokens_total", None] == 6
     assert after["vllm:time_to_first_token_seconds_count", None] == 2
     assert after["vllm:request_generation_tokens_sum", None] == 4
-    lines = len(caplog.records)
+    caplog.clear()
     time.sleep(0.2)
-    assert len(caplog.records) <= lines + 1
+    assert sum(each.thread == scripted.thread.ident for each in caplog.records) <= 1  # other fronts log too
