@@ -46,7 +46,8 @@ class ScriptedFront:
 
     def _hear(self, orders):
         added = [order.request for order in orders if isinstance(order, Add)]
-        self.requests += added
+        # Another thread that sees a request must find it with the replica, and may then change the script.
+        asyncio.get_running_loop().call_soon(self.requests.extend, added)
         self.aborted += [order.id for order in orders if isinstance(order, Abort)]
         for request in added if self.script is not None else ():
             task = asyncio.create_task(self._speak(request, self.script[: request.sampling.max_tokens]))
