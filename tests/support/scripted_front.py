@@ -74,6 +74,7 @@ def serving(scripted):
     quiet = {"log_config": None, "access_log": False}
     server = uvicorn.Server(uvicorn.Config(scripted.app, http=LimitedConnection, lifespan="off", **quiet))
     server.config.timeout_graceful_shutdown = 1
+    server.config.timeout_keep_alive = 75  # at the default, it and httpx both give up after 5 s
     scripted.loop = uvloop.new_event_loop()
     with socket.create_server(("127.0.0.1", 0)) as listener:
         scripted.address = listener.getsockname()
