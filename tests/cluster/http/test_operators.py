@@ -41,6 +41,8 @@ def test_every_response_has_an_id_which_the_client_may_choose(scripted, monkeypa
 
 
 def test_the_request_log_holds_no_prompt(scripted, caplog):
+    scripted.http.get("/health")  # after this, the line of an earlier test's request cannot come any more
+    caplog.clear()
     caplog.set_level(logging.INFO, "samebits")
     scripted.http.get("/health")
     scripted.http.post(f"/v1/completions?{SECRET}", json={"prompt": SECRET}, headers={"x-request-id": "one"})
