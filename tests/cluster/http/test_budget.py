@@ -136,14 +136,18 @@ def test_a_body_is_charged_before_it_is_read_and_dropped_if_it_stops(scripted, m
 
 
 def test_an_unread_answer_is_counted_and_then_dropped(scripted, monkeypatch):
-    monkeypatch.setattr(generation, "READER_PATIENCE", 0.5)
+    least_read = generation._LEAST_READ
+    monkeypatch.setattr(generation, "READER_PATIENCE", 0.05)
+    monkeypatch.setattr(generation, "_LEAST_READ", 0)  # no reader is too slow until the answer is counted
     scripted.script = [EOS]
     body = {"prompt": [49_000] * 4000, "n": 256, "return_token_ids": True}
     with raw_post(scripted.address, COMPLETIONS, body) as connection:
         assert connection.recv(12) == b"HTTP/1.1 200"
         assert scripted.budget.used > MIB
+        monkeypatch.setattr(generation, "_LEAST_READ", least_read)
         wait_for(lambda: not scripted.budget.used, "it to be dropped")
         assert b'"usage"' not in until_closed(connection)
+    monkeypatch.undo()
     assert len(scripted.http.post(COMPLETIONS, json=body).json()["choices"]) == 256
 
 
