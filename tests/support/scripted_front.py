@@ -79,7 +79,7 @@ def serving(scripted):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         scripted.address = listener.getsockname()
         thread = threading.Thread(target=scripted.loop.run_until_complete, args=[server.serve([listener])])
-        scripted.thread = thread
+        scripted.thread, scripted.connections = thread, server.server_state.connections
         thread.start()
         try:
             url = f"http://127.0.0.1:{scripted.address[1]}"

@@ -153,10 +153,12 @@ def test_an_unread_answer_is_counted_and_then_dropped(scripted, monkeypatch):
 
 @pytest.mark.parametrize("sent", [b"", b"GET /hea", b"GET /health HTTP/1.1\r\nhost: x\r\n\r\nGET /hea"])
 def test_a_connection_that_asks_nothing_is_closed(scripted, monkeypatch, sent):
-    monkeypatch.setattr(connections, "IDLE_PATIENCE", 0.05)
     scripted.script = None
     with raw_post(scripted.address, COMPLETIONS, {"prompt": "Hi"}) as waiting:
         [request] = wait_for(lambda: scripted.requests, "the request")
+        monkeypatch.setattr(connections, "IDLE_PATIENCE", 0.05)  # any sooner, and it might not have asked yet
+        [its] = [each for each in list(scripted.connections) if each.client == waiting.getsockname()]
+        scripted.loop.call_soon_threadsafe(its._look, True, None)
         with socket.create_connection(scripted.address) as idle:
             idle.sendall(sent)
             until_closed(idle)
