@@ -131,7 +131,8 @@ def test_a_body_is_charged_before_it_is_read_and_dropped_if_it_stops(scripted, m
         assert (refusal.status_code, refusal.headers["retry-after"]) == (429, "1")
     monkeypatch.setattr(body_limit, "UPLOAD_PATIENCE", 0.1)
     with socket.create_connection(scripted.address) as second:
-        second.sendall(HEAD % MIB + b" " * (MIB - 1))
+        with suppress(ConnectionError):  # on a busy machine, the refusal can come before the last byte is out
+            second.sendall(HEAD % MIB + b" " * (MIB - 1))
         assert until_closed(second).startswith(b"HTTP/1.1 408")
 
 
