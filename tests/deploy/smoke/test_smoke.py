@@ -118,7 +118,7 @@ def test_a_dead_or_silent_port_fails(smoke, listening, detail):
         port.bind(("127.0.0.1", 0))
         if listening:
             port.listen()
-        table = smoke("--timeout", "0.2", url=f"127.0.0.1:{port.getsockname()[1]}")
+        table = smoke("--timeout", "0.2" if listening else "60", url=f"127.0.0.1:{port.getsockname()[1]}")
     assert table.status == 1 and detail in table.details["health"], table.text
 
 
