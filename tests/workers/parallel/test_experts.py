@@ -1,6 +1,5 @@
 """Replicas that share their experts, under unequal loads. Cases run eagerly, and padded as in a graph."""
 
-import time
 from contextlib import contextmanager
 from functools import partial
 from types import SimpleNamespace
@@ -110,16 +109,14 @@ def test_steps_too_large_for_the_buffer_get_no_graph_and_go_in_rounds(rank_pool)
 def test_idle_ranks_spin_no_core_and_listen_on_loopback_alone(rank_pool):
     import psutil  # a GPU host may lack it
 
+    from tests.support.server import wait_for
+
     _, expected = reference(EXPERTS)
     with rank_pool.serving(EXPERTS, tp=2, dp=2) as front:
         assert front.run(REQUESTS[2:]) == [expected[2:], []]
         processes = [psutil.Process(pid) for pid in front.pids]
-        before = [sum(process.cpu_times()[:2]) for process in processes]
-        time.sleep(1)
-        spent = [
-            sum(process.cpu_times()[:2]) - start for process, start in zip(processes, before, strict=True)
-        ]
-        assert max(spent) < 0.05
+        # The other ranks may still be in their last step, or collecting garbage.
+        wait_for(lambda: all(each.cpu_percent(0.3) < 5 for each in processes), "idle ranks to sleep")
         addresses = {each.laddr.ip for process in processes for each in process.net_connections()}
         assert addresses <= {"127.0.0.1", "::ffff:127.0.0.1"}
         assert front.run([], REQUESTS[2:]) == [[], expected[2:]]
