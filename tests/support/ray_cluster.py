@@ -5,7 +5,7 @@ import os
 import socket
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -22,9 +22,20 @@ class StandingRay:
     environment: dict
 
 
+# Linux gives ports from 32768 on to whoever asks for any, and Ray's defaults end at 19999.
+_PORTS = iter(range(20000, 32768))
+_claims = []
+
+
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """One that stays free until it is used. A named socket claims it among the tests' processes."""
+    for port in _PORTS:
+        with socket.socket(socket.AF_UNIX) as claim, socket.socket() as probe, suppress(OSError):
+            claim.bind(f"\0samebits-test-port-{port}")
+            probe.bind(("127.0.0.1", port))
+            _claims.append(claim.dup())
+            return port
+    raise AssertionError("No port is free.")
 
 
 @contextmanager
