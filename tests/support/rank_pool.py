@@ -52,14 +52,15 @@ class RankPool:
         defaults = SMALL | {"model": str(tiny_checkpoint(family)), "device": "cpu", "max_model_len": 256}
         layout = {"tensor_parallel_size": tp, "data_parallel_size": dp, "enable_expert_parallel": dp > 1}
         options = defaults | layout | options
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
-        for rank, pipe in enumerate(self.pipes[: tp * dp]):
-            config = EngineConfig(**options | (by_rank or {}).get(rank, {}))
-            pipe.send(
-                (config, RankInfo(*divmod(rank, tp), "127.0.0.1", port, config.device == "cuda"), around)
-            )
-        return [self.receive(rank) for rank in range(tp * dp)]
+        # Bound but not listening, the port is given to nobody else, and rank 0 can still listen on it.
+        with socket.socket() as placeholder:
+            placeholder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            placeholder.bind(("127.0.0.1", 0))
+            address = placeholder.getsockname()
+            for rank, pipe in enumerate(self.pipes[: tp * dp]):
+                config = EngineConfig(**options | (by_rank or {}).get(rank, {}))
+                pipe.send((config, RankInfo(*divmod(rank, tp), *address, config.device == "cuda"), around))
+            return [self.receive(rank) for rank in range(tp * dp)]
 
     def receive(self, rank):
         if self.pipes[rank].poll(PATIENCE):
