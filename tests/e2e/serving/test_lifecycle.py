@@ -4,8 +4,10 @@ import json
 import shutil
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import pytest
 
 from tests.support.checkpoints import tiny_checkpoint
@@ -57,11 +59,12 @@ def test_a_client_that_leaves_frees_the_engine_and_ctrl_c_leaves_no_process():
 def test_sigterm_to_every_process_finishes_open_streams_refuses_new_requests_and_leaves_no_process():
     with tiny_server() as server, ThreadPoolExecutor(1) as pool:
         expected, stream, worker = read(server.ready(), LONG), Stream(), server.worker()
-        reading = pool.submit(read, server, LONG, stream)
-        wait_for(lambda: stream.tokens, "the stream")
         worker.suspend()  # so that the stream is still open when the rest is checked
+        reading = pool.submit(read, server, LONG, stream)
+        wait_for(lambda: stream.status, "the stream")
         for process in server.processes():  # as systemd does
-            process.terminate()
+            with suppress(psutil.NoSuchProcess):
+                process.terminate()
         wait_for(lambda: server.http.get("/health").status_code == 503, "the drain")
         refused = read(server, LONG)
         assert (refused.status, refused.error) == (503, "The server is shutting down.")
