@@ -13,6 +13,7 @@ from samebits.workers.models.families.registry import FAMILIES
 from samebits.workers.models.weights import HEAD
 from samebits.workers.training.adapters import check_adapters, is_wrapper, refuse
 from samebits.workers.training.binding import Binding, as_it_is
+from samebits.workers.training.module_forwards import check_embeddings, replace_module_forwards
 
 ModelT = TypeVar("ModelT", bound=nn.Module)
 
@@ -27,7 +28,7 @@ def make_exact(model: ModelT) -> ModelT:
     The model keeps its class and its parameters. It may have a PEFT LoRA adapter, or be given one later.
     """
     causal = causal_model(model)
-    from samebits.workers.training import forwards  # imports transformers, which is optional
+    from samebits.workers.training.model_forwards import replace_model_forwards  # transformers is optional
 
     for name in _NOISE:
         if getattr(causal.config.get_text_config(), name, 0):
@@ -38,9 +39,10 @@ def make_exact(model: ModelT) -> ModelT:
     if causal.device.type != "meta":
         select(binding.shape, causal.device.type, invariant=True, name=None, block_size=None)  # may refuse
     check_adapters(model)
-    forwards.check_embeddings(causal, binding)
+    check_embeddings(causal, binding)
     _check_parameters(causal, binding)
-    forwards.install(causal, binding)
+    replace_module_forwards(causal, binding)
+    replace_model_forwards(causal, binding)
     return model
 
 
