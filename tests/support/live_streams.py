@@ -1,16 +1,20 @@
 """Reading a stream bit for bit, and harming the worker that holds it."""
 
 import json
+import os
 import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import psutil
 
 from tests.support.answers import choice_bits
 from tests.support.checkpoints import tiny_checkpoint
-from tests.support.server import wait_for
+from tests.support.faults import sitecustomize as faults
+from tests.support.server import REPOSITORY, wait_for
 
 LONG = {
     "prompt": [5, 6, 7],
@@ -20,6 +24,9 @@ LONG = {
     "logprobs": 2,
     "return_token_ids": True,
 }
+_PATH = os.pathsep.join(map(str, [Path(faults.__file__).parent, REPOSITORY, "${PYTHONPATH}"]))
+# For a server on a standing Ray. Without it, `limited_steps` has no effect.
+LIMITABLE = {"RAY_JOB_CONFIG_JSON_ENV_VAR": json.dumps({"runtime_env": {"env_vars": {"PYTHONPATH": _PATH}}})}
 
 
 def with_tokenizer(family, folder):
@@ -99,6 +106,23 @@ def all_ready(server):
     wait_for(lambda: all(replica["state"] == "ready" for replica in server.replicas()), "every replica")
 
 
+@contextmanager
+def limited_steps(server, count):
+    """Until the end, each worker takes no more steps than that. Gives a function that raises the limit."""
+    files = [faults.step_limit(worker["pid"]) for worker in server.workers()]
+
+    def allow(count):
+        for file in files:
+            file.write_text(str(count))
+
+    try:
+        allow(count)
+        yield allow
+    finally:
+        for file in files:
+            file.unlink(missing_ok=True)
+
+
 def disturb(server, body, phase, harm, *, beside=()):
     """Calls `harm` with the processes of the replica that holds the stream, while it is in that phase.
 
@@ -106,21 +130,24 @@ def disturb(server, body, phase, harm, *, beside=()):
     """
     all_ready(server)
     before, stream = server.replicas(), Stream()
+
+    def in_phase():
+        assert not reading.done(), reading.result()
+        if phase == "decode" or stream.rank is None:
+            return stream.tokens
+        return server.replicas()[stream.rank]["stats"]["running"]
+
     with ThreadPoolExecutor(1 + len(beside)) as pool:
-        others = [pool.submit(read, server, other) for other in beside]
-        wait_for(lambda: _served(server.replicas()) == _served(before) + len(beside), "the other requests")
-        reading = pool.submit(read, server, body, stream)
-
-        def in_phase():
-            assert not reading.done(), reading.result()
-            if phase == "decode" or stream.rank is None:
-                return stream.tokens
-            return server.replicas()[stream.rank]["stats"]["running"]
-
-        wait_for(in_phase, phase)
-        holder = server.replicas()[stream.rank]
-        harm([psutil.Process(worker["pid"]) for worker in holder["workers"]])
-        assert (stream.tokens > 0) == (phase == "decode")
+        with limited_steps(server, 0) as allow:
+            others = [pool.submit(read, server, other) for other in beside]
+            wait_for(lambda: _served(server.replicas()) == _served(before) + len(beside), "the others")
+            reading = pool.submit(read, server, body, stream)
+            wait_for(lambda: stream.status or reading.done(), "the request")
+            allow(100)  # too few to end any of the answers, or a prefill that is meant to last
+            wait_for(in_phase, phase)
+            holder = server.replicas()[stream.rank]
+            harm([psutil.Process(worker["pid"]) for worker in holder["workers"]])
+            assert (stream.tokens > 0) == (phase == "decode")
         reading.result()
         stream.beside = [other.result() for other in others]
     # A request is sent a second time only if the group that ended held it.

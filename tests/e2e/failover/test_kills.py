@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.engine import EXPERTS, RECURRENT
 from tests.support.layouts import Layout
-from tests.support.live_streams import LONG, all_ready, disturb, read, with_tokenizer
+from tests.support.live_streams import LIMITABLE, LONG, all_ready, disturb, read, with_tokenizer
 from tests.support.server import Server, alive, wait_for
 
 pytest.importorskip("ray")
@@ -34,7 +34,7 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(standing_ray, model, layout):
-    with Server(model, *layout.flags, *FLAGS, environment=standing_ray.environment) as started:
+    with Server(model, *layout.flags, *FLAGS, environment=standing_ray.environment | LIMITABLE) as started:
         yield started.ready()
 
 

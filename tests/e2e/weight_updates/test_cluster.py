@@ -20,7 +20,7 @@ import torch
 from tests.support.checkpoints import edit_config, tiny_checkpoint
 from tests.support.engine import DENSE, EXPERTS, LATENT
 from tests.support.layouts import PARAMS, PROMPTS, Layout, ask, one_rank, serve
-from tests.support.live_streams import LONG, read, with_tokenizer
+from tests.support.live_streams import LIMITABLE, LONG, limited_steps, read, with_tokenizer
 from tests.support.receipt_files import replay
 from tests.support.server import PATIENCE, REPOSITORY, Server, wait_for
 from tests.support.versions import checkpoint, fresh_state, later_tensors
@@ -32,7 +32,7 @@ LAST = "model.layers.1.self_attn.o_proj.weight"
 
 def start(family, layout, standing_ray, *flags):
     flags = [*layout.flags, "--enable-weight-updates", *flags]
-    return serve(tiny_checkpoint(family), *flags, environment=standing_ray.environment)
+    return serve(tiny_checkpoint(family), *flags, environment=standing_ray.environment | LIMITABLE)
 
 
 def post(server, route, status=200, **body):
@@ -166,9 +166,10 @@ def over_a_pause(server, body, meanwhile):
         return re.search(r"^vllm:generation_tokens_total\S* (.*)", server.http.get("/metrics").text, re.M)[1]
 
     with ThreadPoolExecutor(1) as pool:
-        before, reply = generated(), pool.submit(server.complete, **body)
-        wait_for(lambda: generated() != before, "a token")
-        assert post(server, "/pause?mode=keep&clear_cache=false")["paused"]
+        with limited_steps(server, 100):
+            before, reply = generated(), pool.submit(server.complete, **body)
+            wait_for(lambda: generated() != before, "a token")
+            assert post(server, "/pause?mode=keep&clear_cache=false")["paused"]
         try:
             assert server.http.get("/is_paused").json() == {"is_paused": True}
             assert not any(replica["open_answers"] for replica in server.replicas())

@@ -1,9 +1,13 @@
-"""With this folder on PYTHONPATH, certain prompts make a worker's engine misbehave."""
+"""With this folder on PYTHONPATH, certain prompts make a worker's engine misbehave.
+
+A file can also limit its steps, so that an answer cannot end before a test has interrupted it.
+"""
 
 import os
 import sys
 import time
 from importlib.machinery import PathFinder
+from pathlib import Path
 
 CRASH, HANG, SLOW = [66] * 3, [77] * 3, [88] * 3
 SLOW_SECONDS = 6
@@ -20,6 +24,27 @@ def _misbehave(prompt):
             pass
 
 
+def step_limit(pid):
+    """While this file exists, that worker takes no more steps than it says."""
+    return Path(f"/tmp/samebits-step-limit-{pid}")
+
+
+def _limited(step):
+    taken = 0
+
+    def limited_step(engine):
+        nonlocal taken
+        try:
+            while taken >= int(step_limit(os.getpid()).read_text() or 0):
+                pass  # a step that computes is no hang
+            taken += 1
+        except FileNotFoundError:
+            taken = 0
+        return step(engine)
+
+    return limited_step
+
+
 class _Saboteur:
     def find_spec(self, name, path, target=None):
         if name != "samebits.workers.engine":
@@ -31,6 +56,7 @@ class _Saboteur:
             load(module)
             add = module.Engine.add
             module.Engine.add = lambda engine, request: (_misbehave(request.prompt), add(engine, request))
+            module.Engine.step = _limited(module.Engine.step)
 
         spec.loader.exec_module = load_and_patch
         return spec
