@@ -50,7 +50,15 @@ def _whole(value: object) -> object:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
+def _whole_ids(given: object) -> object:
+    """For the list as a whole, since a call for each of a million ids would be slow."""
+    if not (isinstance(given, list) and float in map(type, given)):
+        return given
+    return [_whole(each) if isinstance(each, float) and abs(each) < 2**53 else each for each in given]
+
+
 Whole = Annotated[int, BeforeValidator(_whole)]
+Ids = Annotated[List[int], BeforeValidator(_whole_ids)]
 
 
 class _Strict(BaseModel):
@@ -183,12 +191,12 @@ class Body(_Numbers):
     max_tokens: Whole | None = None
     max_completion_tokens: Whole | None = None
     stop: str | List[str] | None = None
-    stop_token_ids: List[int] | None = None
+    stop_token_ids: Ids | None = None
     ignore_eos: bool | None = None
     skip_special_tokens: bool | None = None
     include_stop_str_in_output: bool | None = None
     logit_bias: dict[str, Any] | None = None
-    allowed_token_ids: List[int] | None = None
+    allowed_token_ids: Ids | None = None
     bad_words: List[str] | None = None
     prompt_logprobs: Whole | None = None
     truncate_prompt_tokens: Whole | None = None
@@ -233,7 +241,7 @@ _SAMPLING_FIELDS = {field.name for field in fields(SamplingParams)} & Body.model
 class CompletionBody(Body):
     prompt_field = "prompt"
 
-    prompt: str | List[int] | List[str] | List[List[int]]
+    prompt: str | Ids | List[str] | List[Ids]
     max_tokens: Whole | None = 16  # null fills the context
     logprobs: Whole | None = None
     echo: bool | None = None
@@ -300,4 +308,4 @@ class TokenizeBody(Conversation, ForModel):
 
 
 class DetokenizeBody(ForModel):
-    tokens: List[int]
+    tokens: Ids

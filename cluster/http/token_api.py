@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import PrivateAttr
 
-from samebits.cluster.http.bodies import Body, ForModel, List, StreamOptions, Whole
+from samebits.cluster.http.bodies import Body, ForModel, Ids, StreamOptions, Whole
 from samebits.cluster.http.choices import Json, SharedFields, finite, top
 from samebits.cluster.http.chunks import rows
 from samebits.cluster.requests.answer import Answer, Piece
@@ -36,7 +36,7 @@ class TokensBody(Body):
 
 
 class GenerateBody(ForModel):
-    token_ids: List[int]
+    token_ids: Ids
     sampling_params: TokensBody
     request_id: str | None = None
     output_mode: Literal["tokens"] | None = None

@@ -92,6 +92,9 @@ REFUSED = {
     "an empty bad word": ({"bad_words": [""]}, "not empty"),
     "half a character as a bad word": ({"bad_words": ["\ud800"]}, "surrogate"),
     "an unknown allowed token": ({"allowed_token_ids": [10**6]}, "token ids are"),
+    "half a token": ({"allowed_token_ids": [67.0, 67.5]}, "valid integer"),
+    "a switch for a token": ({"stop_token_ids": [67.0, True]}, "valid integer"),
+    "a float beyond all tokens": ({"prompt": [1e300]}, "valid integer"),
     "nothing left to draw": ({"allowed_token_ids": [2], "min_tokens": 1}, "no token to draw"),
 }
 
@@ -121,6 +124,10 @@ def test_what_vllm_takes_is_read_as_vllm_reads_it(scripted):
     plain = sent(prompt="Hi", max_tokens=40, top_k=5)
     assert sent(prompt="Hi", max_tokens=40.0, top_k=5.0, seed=1.0, vllm_xargs={}, bad_words=[]) == plain
     assert sent(prompt="Hi", max_completion_tokens=40, top_k=5) == plain
+    ids = {"prompt": [67, 68], "stop_token_ids": [67], "allowed_token_ids": [67, 68]}
+    floats = {name: list(map(float, listed)) for name, listed in ids.items()}
+    assert sent(**floats) == sent(**floats | {"prompt": [[67, 68.0]]}) == sent(**ids)
+    assert sent("/inference/v1/generate", token_ids=[67.0], sampling_params={}, seed=None)[0] == [67]
     dumped = {"regex": "a", "json": None, "structural_tag": None, "disable_any_whitespace": False}
     assert sent(prompt="Hi", structured_outputs=dumped) == sent(
         prompt="Hi", structured_outputs={"regex": "a"}
