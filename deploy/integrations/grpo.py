@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from samebits.deploy.integrations.gap import GapLoggingTrainer
 from samebits.deploy.integrations.samplers import LocalSampler, Sampler, ServerSampler
-from samebits.errors import StartupError
+from samebits.errors import RequestError, StartupError
 from samebits.workers.training.exact import causal_model, make_exact, served_weights
 
 logger = logging.getLogger(__name__)
@@ -113,7 +113,14 @@ class ExactGRPOTrainer(GapLoggingTrainer):
         finally:
             self._sent_step = None
 
-    def _generate_single_turn(self, prompt_ids: list[list[int]], *_: Any, **__: Any) -> Any:
+    def evaluation_loop(self, *arguments: Any, **keywords: Any) -> Any:
+        if not self.is_in_train:  # the caller may have loaded other weights
+            self._sent_step = None
+        return super().evaluation_loop(*arguments, **keywords)
+
+    def _generate_single_turn(self, prompt_ids: list[list[int]], images: Any, *_: Any, **__: Any) -> Any:
+        if any(images or ()):
+            raise RequestError("ExactGRPOTrainer takes text alone, and a prompt has an image.", "images")
         step, training = self.state.global_step, self._policy.training
         if self._sent_step != step:
             self.sampler.load(served_weights(self._policy))

@@ -50,6 +50,12 @@ def _failed(row: int, reason: str | None) -> SamebitsError:
     )
 
 
+def _within(context: int, prompt: list[int], settings: Settings) -> Settings:
+    """An answer ends with the context, as in vLLM. After a tool's reply, TRL asks for a whole one again."""
+    room = max(context - len(prompt), 1)
+    return {**settings, "max_tokens": min(settings.get("max_tokens") or room, room)}
+
+
 class LocalSampler:
     """It starts with random weights, since the trainer's need not be those of any folder.
 
@@ -78,9 +84,13 @@ class LocalSampler:
 
     def sample(self, prompts: Sequence[list[int]], seeds: Sequence[int], settings: Settings) -> list[Rollout]:
         self.llm.wake_up()
+        fitted = [_within(self.llm.info.max_model_len, prompt, settings) for prompt in prompts]
         results = self.llm.generate(
             [{"prompt_token_ids": prompt} for prompt in prompts],
-            [SamplingParams(seed=seed, logprobs=0, detokenize=False, **settings) for seed in seeds],
+            [
+                SamplingParams(seed=seed, logprobs=0, detokenize=False, **own)
+                for seed, own in zip(seeds, fitted, strict=True)
+            ],
             use_tqdm=False,
         )
         if self._sleeps:
@@ -130,15 +140,20 @@ class ServerSampler:
             return
         folder = self._folder / uuid.uuid4().hex
         self._writer.write(folder, tensors, torch.bfloat16)
-        self._fingerprint = self._post("/update_weights", {"weight_dir": str(folder)})["system_fingerprint"]
+        self._fingerprint = self._call("/update_weights", {"weight_dir": str(folder)})["system_fingerprint"]
         # Not before now, because a worker that restarts reads the folder of the latest update.
         if self._latest:
             shutil.rmtree(self._latest)
         self._latest = folder
 
     def sample(self, prompts: Sequence[list[int]], seeds: Sequence[int], settings: Settings) -> list[Rollout]:
+        context = self._call("/v1/models")["data"][0]["max_model_len"]
+        fitted = [
+            _within(context, prompt, {**settings, "seed": seed})
+            for prompt, seed in zip(prompts, seeds, strict=True)
+        ]
         with ThreadPoolExecutor(_OPEN_REQUESTS) as pool:
-            replies = list(pool.map(self._complete, prompts, [{**settings, "seed": seed} for seed in seeds]))
+            replies = list(pool.map(self._complete, prompts, fitted))
         rollouts = []
         for row, reply in enumerate(replies):
             [choice] = reply["choices"]
@@ -154,12 +169,12 @@ class ServerSampler:
 
     def _complete(self, prompt: list[int], settings: Settings) -> Any:
         asked = {"prompt": prompt, "invariant": True, "logprobs": 0, "return_token_ids": True}
-        return self._post("/v1/completions", {**asked, **_UNTRUNCATED, **settings})
+        return self._call("/v1/completions", {**asked, **_UNTRUNCATED, **settings})
 
-    def _post(self, route: str, body: Settings) -> Any:
-        address = self._url + route
+    def _call(self, route: str, body: Settings | None = None) -> Any:
+        address, data = self._url + route, None if body is None else json.dumps(body).encode()
         try:
-            with urlopen(Request(address, json.dumps(body).encode(), self._headers)) as response:
+            with urlopen(Request(address, data, self._headers)) as response:
                 return json.load(response)
         except HTTPError as error:
             raise SamebitsError(f"{address} gave {error.code}: {error.read().decode()}") from None

@@ -4,6 +4,7 @@ import logging
 import os
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, Self, TypedDict, cast
 
 from tqdm import tqdm
@@ -17,6 +18,7 @@ from samebits.cluster.text.chat import Message
 from samebits.cluster.text.tokenizer import Prompt
 from samebits.deploy.offline.outputs import RequestOutput, request_output
 from samebits.errors import RequestError, SamebitsError
+from samebits.workers.checkpoints.files import has_adapter
 from samebits.workers.garbage import rare_collections
 from samebits.workers.messages import EngineInfo
 from samebits.workers.sleep_levels import Asleep
@@ -73,7 +75,9 @@ class LLM:
     """A model without a server. `options` are the command line's flags, as keywords."""
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
-        host = open_host(from_keywords(os.fspath(model), **options))
+        resolved = from_keywords(os.fspath(model), **options)
+        host = open_host(resolved)
+        self._lora_module = resolved.engine.lora_module  # until other weights take its place
         self.info: EngineInfo = host.info
         self._intake = host.intake
         self._host: Host | None = host
@@ -136,6 +140,8 @@ class LLM:
                 host.update_weights(weights)
             finally:  # Ctrl-C lets a write finish
                 self.info = host.info
+            if self._lora_module and isinstance(weights, str | os.PathLike):
+                self._warn_of_dropped_adapter(self._lora_module.name, Path(weights).expanduser())
             return self.info.fingerprint
 
     def sleep(self, level: int = 1, mode: str = "wait") -> None:
@@ -177,6 +183,12 @@ class LLM:
         if self._host is None:
             raise SamebitsError("This LLM was closed. Make a new one.")
         return self._host
+
+    def _warn_of_dropped_adapter(self, name: str, folder: Path) -> None:
+        """A server refuses such an update, but an `LLM` has no other way to unload an adapter."""
+        if not has_adapter(folder):
+            logger.warning("Serving the weights of %s without the adapter %r.", folder, name)
+            self._lora_module = None
 
     def _prompt(self, given: object) -> Prompt:
         match given:

@@ -16,6 +16,18 @@ def exact_model(family, dtype=torch.float32):
     return make_exact(stock_model(family, dtype))
 
 
+def multimodal_model(family):
+    """A Qwen3.5 text model, beside a random vision tower."""
+    text = stock_model(family)
+    vision = {"hidden_size": 32, "intermediate_size": 32, "depth": 1, "num_heads": 2, "out_hidden_size": 256}
+    parts = {"text_config": text.config.to_dict(), "vision_config": vision}
+    kind, tied = family.removesuffix("_text"), text.config.tie_word_embeddings
+    config = transformers.AutoConfig.for_model(kind, **parts, tie_word_embeddings=tied)
+    model = transformers.AutoModelForImageTextToText.from_config(config)
+    model.model.language_model.load_state_dict(text.model.state_dict())
+    return model
+
+
 def with_lora(model, **settings):
     """B is random, so that the adapter changes the model."""
     import peft

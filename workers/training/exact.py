@@ -55,6 +55,8 @@ def served_weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
     if not hasattr(causal, "exact_binding"):
         raise SamebitsError("served_weights takes a model that make_exact has been called on.")
     binding: Binding = causal.exact_binding
+    check_adapters(model)  # one may have come since `make_exact`
+    check_embeddings(causal, binding)
     return binding.served_weights(causal)
 
 

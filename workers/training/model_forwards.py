@@ -165,10 +165,16 @@ def _causal_lm(
     if labels is not None:
         loss = self.loss_function(logits=logits, labels=labels, vocab_size=spec.vocab_size, **kwargs)
         if aux_loss is not None:
-            loss = loss + getattr(self, "router_aux_loss_coef", 0) * aux_loss
+            loss = loss + _aux_loss_weight(self) * aux_loss
     extras = {"hidden_states": inner.hidden_states, "router_logits": inner.router_logits}
     output = MoeCausalLMOutputWithPast(loss=loss, aux_loss=aux_loss, logits=logits, **extras)
     return _as_asked(output, return_dict)
+
+
+def _aux_loss_weight(model: Any) -> float:
+    """A multimodal model has it only in its config."""
+    holder = model if hasattr(model, "router_aux_loss_coef") else model.config.get_text_config()
+    return getattr(holder, "router_aux_loss_coef", 0)
 
 
 def _kept_states(hidden: Tensor, logits_to_keep: int | Tensor) -> Tensor:

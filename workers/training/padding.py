@@ -12,6 +12,24 @@ def _like_rows(kept: Tensor, *_: object) -> tuple[Tensor, Tensor]:
     return kept.new_empty(count, dtype=torch.int64), kept.new_empty(count, dtype=torch.int32, device="cpu")
 
 
+def _given_positions(position_ids: Tensor, kept: Tensor, places: Tensor) -> Tensor:
+    """A multimodal model has several axes of them, which are all alike in text."""
+    axes = torch.atleast_2d(position_ids.cpu())
+    if axes.ndim > 3 or axes.shape[-2] not in (1, len(kept)) or axes.shape[-1] != kept.shape[1]:
+        raise RequestError(
+            f"position_ids must have the shape of input_ids, {list(kept.shape)}, and not "
+            f"{list(position_ids.shape)}.",
+            "position_ids",
+        )
+    given = axes.expand(*axes.shape[:-2], *kept.shape).reshape(-1, kept.numel())[:, places]
+    if (given != given[0]).any():
+        raise RequestError(
+            "The axes of position_ids differ, as they do for images. An exact model takes text alone.",
+            "position_ids",
+        )
+    return given[0]
+
+
 @operator(_like_rows)
 def find_rows(kept: Tensor, position_ids: Tensor | None, limit: int) -> tuple[Tensor, Tensor]:
     """The flat places of the tokens that are not padding, and on the host their positions.
@@ -23,7 +41,7 @@ def find_rows(kept: Tensor, position_ids: Tensor | None, limit: int) -> tuple[Te
         raise RequestError("The batch has no token that is not padding.", "attention_mask")
     starts = (places // kept.shape[1]).diff(prepend=places.new_tensor([-1])) > 0
     if position_ids is not None:
-        given = position_ids.cpu().expand(kept.shape).flatten()[places]
+        given = _given_positions(position_ids, kept, places)
         starts |= given == 0
         if (given.diff(prepend=given[:1]) != 1)[~starts].any():
             raise RequestError(

@@ -6,8 +6,8 @@ import pytest
 import torch
 import transformers
 
-from samebits import StartupError, served_weights
-from tests.support.exact import stock_model
+from samebits import RequestError, StartupError, served_weights
+from tests.support.exact import multimodal_model
 from tests.support.grpo import GAP, grpo, logged
 from tests.support.versions import tiny_llm
 
@@ -57,14 +57,7 @@ def test_two_steps_have_a_gap_of_exactly_zero(family, lora, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("lora", [False, True])
 def test_a_text_model_inside_its_multimodal_wrapper_has_no_gap(lora, tmp_path):
-    text = stock_model("qwen3_5_text")
-    vision = {"hidden_size": 32, "intermediate_size": 32, "depth": 1, "num_heads": 2, "out_hidden_size": 256}
-    parts = {"text_config": text.config.to_dict(), "vision_config": vision}
-    tied = text.config.tie_word_embeddings
-    config = transformers.AutoConfig.for_model("qwen3_5", **parts, tie_word_embeddings=tied)
-    model = transformers.AutoModelForImageTextToText.from_config(config)
-    model.model.language_model.load_state_dict(text.model.state_dict())
-    model.save_pretrained(tmp_path / "model")
+    multimodal_model("qwen3_5_text").save_pretrained(tmp_path / "model")
     model = transformers.AutoModelForImageTextToText.from_pretrained(tmp_path / "model")
     adapter = peft.LoraConfig(r=4, target_modules="all-linear") if lora else None
     trainer = exact(model, tmp_path, {"beta": 0.1}, peft_config=adapter)
@@ -103,6 +96,24 @@ def test_answers_that_outlast_a_step_and_evaluation_have_no_gap_either(tmp_path)
     assert logged(trainer, GAP) == [0] * 4
     trainer.evaluate(trainer.train_dataset.select([0]))
     assert logged(trainer, f"eval_{GAP}") == [0]
+
+
+def test_an_evaluation_samples_from_weights_that_were_changed_by_hand(tmp_path):
+    trainer = exact("qwen3", tmp_path, {"per_device_eval_batch_size": 4})
+    seen = watch(trainer)
+    for _ in range(2):
+        trainer.evaluate(trainer.train_dataset.select([0]))
+        trainer.model.model.norm.weight.data *= 2
+    assert logged(trainer, f"eval_{GAP}") == [0, 0]
+    assert seen[0][0] != seen[1][0]
+
+
+def test_images_are_refused_and_not_dropped(tmp_path):
+    trainer = exact("qwen3", tmp_path)
+    tokenize = trainer._tokenize_prompts  # a processor for images would need torchvision
+    trainer._tokenize_prompts = lambda prompts: (tokenize(prompts)[0], [["an image"]] * len(prompts), {})
+    with pytest.raises(RequestError, match="text alone"):
+        trainer._generate(["5 6"] * 4)
 
 
 @pytest.mark.slow

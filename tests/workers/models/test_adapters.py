@@ -87,6 +87,14 @@ def test_every_way_to_give_an_adapter_serves_the_same(adapter, tmp_path):
             llm.update_weights(adapter)
 
 
+def test_an_llm_says_when_a_whole_checkpoint_takes_the_place_of_its_adapter(base, adapter, caplog):
+    with tiny_llm(tiny_checkpoint(DENSE), lora_modules=f"mine={adapter}") as llm:
+        assert llm.update_weights(adapter) != base.info.fingerprint and not caplog.text
+        for _ in range(2):
+            assert llm.update_weights(tiny_checkpoint(DENSE)) == base.info.fingerprint
+    assert caplog.text.count("without the adapter 'mine'") == 1
+
+
 def test_an_adapter_of_separate_experts_is_that_of_the_same_stacks(tmp_path):
     """As transformers 4 named them."""
     stacked, separate = tmp_path / "stacked", tmp_path / "separate"

@@ -11,7 +11,7 @@ from samebits import RequestError, StartupError, make_exact, served_weights, tok
 from tests.support.bits import assert_same_bits, same_bits
 from tests.support.checkpoints import UNQUANTISED, quick_or_slow, tiny_checkpoint
 from tests.support.engine import DENSE, LATENT
-from tests.support.exact import answer_logprobs, exact_model, padded, stock_model, with_lora
+from tests.support.exact import answer_logprobs, exact_model, multimodal_model, padded, stock_model, with_lora
 from tests.support.rollouts import TEMPERATURES, roll_out, serve, tiny_model
 
 IDS = torch.tensor([[5, 6, 7, 8], [9, 10, 11, 12]])
@@ -92,6 +92,20 @@ def test_labels_logits_to_keep_and_the_other_outputs_are_as_in_transformers():
             assert_same_bits(model(IDS, mask, logits_to_keep=kept).logits, expected)
         embedded = model.get_input_embeddings()(IDS)
         assert_same_bits(model(inputs_embeds=embedded, attention_mask=mask, return_dict=False)[0], logits)
+
+
+def test_a_multimodal_model_adds_its_routers_loss():
+    model = make_exact(multimodal_model("qwen3_5_moe_text"))
+    plain, balanced = (model(IDS, labels=IDS, output_router_logits=on) for on in (False, True))
+    added = model.config.text_config.router_aux_loss_coef * balanced.aux_loss
+    assert balanced.loss == plain.loss + added != plain.loss
+
+
+def test_a_multimodal_model_generates_with_its_positions_of_several_axes():
+    model, mask = make_exact(multimodal_model("qwen3_5_text")), torch.tensor([[1, 1, 1, 1], [0, 1, 1, 1]])
+    ids = model.generate(IDS, attention_mask=mask, max_new_tokens=2, use_cache=False)
+    logits = model(ids, torch.nn.functional.pad(mask, (0, 2), value=1)).logits
+    assert ids[:, -2:].equal(logits[:, -3:-1].argmax(-1))
 
 
 def test_scoring_labels_gives_the_same_logprobs_with_the_entropy_and_its_gradient():
@@ -228,8 +242,18 @@ def test_the_merge_and_its_gradients_agree_with_peft_for_matrices_and_stacked_ex
 def test_an_adapter_that_cannot_be_exact_is_refused_in_either_order(family, settings, named):
     with pytest.raises(StartupError, match=named):
         make_exact(with_lora(stock_model(family), **settings))
+    later = with_lora(exact_model(family), **settings)
     with pytest.raises(StartupError, match=named):
-        with_lora(exact_model(family), **settings)(IDS)
+        later(IDS)
+    with pytest.raises(StartupError, match=named):
+        dict(served_weights(later))
+
+
+def test_a_learned_prompt_is_not_left_out_of_the_served_weights():
+    peft = pytest.importorskip("peft")
+    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+    with pytest.raises(StartupError, match="PROMPT_TUNING"):
+        served_weights(peft.get_peft_model(exact_model(DENSE), config))
 
 
 def test_a_model_that_cannot_be_exact_is_refused_by_name():
@@ -259,6 +283,8 @@ def test_bad_input_is_refused_by_name():
         (lambda: model(IDS, torch.ones(2, 1, 4, 4)), "attention_mask must"),
         (lambda: model(IDS, torch.zeros(2, 4)), "no token"),
         (lambda: model(IDS, position_ids=torch.tensor([[0, 1, 3, 4]])), "position_ids must"),
+        (lambda: model(IDS, position_ids=torch.arange(3)[None]), "position_ids must have the shape"),
+        (lambda: model(IDS, position_ids=torch.arange(12).view(3, 1, 4)), "axes of position_ids"),
         (lambda: model(torch.ones(1, 2049, dtype=torch.long)), "2048 positions"),
         (lambda: model(IDS, logprobs_temperature=1), "needs labels"),
         (lambda: model.generate(IDS, max_new_tokens=1), "no KV cache"),
