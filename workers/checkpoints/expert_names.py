@@ -30,6 +30,15 @@ class Place(NamedTuple):
         found = stored[(*self.expert, slice(None), run)].T if self.transposed else stored[(*self.expert, run)]
         return found[:: rows.step]
 
+    def extent(self, stored: range, rows: range) -> range:
+        """The shortest run of a tensor's bytes that holds all that `take` gives."""
+        for index, count in zip(self.expert, self.shape, strict=False):
+            stored = stored[index * len(stored) // count : (index + 1) * len(stored) // count]
+        if self.transposed:
+            return stored
+        width = len(stored) // self.shape[len(self.expert)]
+        return stored[rows.start * width : rows.stop * width]
+
 
 class ExpertNames(NamedTuple):
     """Names within a layer. One without {} is a stack of all experts, with gate rows above up rows."""

@@ -14,6 +14,7 @@ from samebits.kernels.arithmetic import FP8_BLOCK
 from samebits.workers.checkpoints.expert_names import ExpertNames, Place, detect_expert_names
 from samebits.workers.checkpoints.files import CONFIG, check_readable, weight_files
 from samebits.workers.checkpoints.named import HeldSlice
+from samebits.workers.checkpoints.read_ahead import Extent, ReadAhead, tensor_extents
 from samebits.workers.checkpoints.rows import Rows, count_blocks, empty_like
 from samebits.workers.checkpoints.wrapped_names import unwrapped
 
@@ -45,8 +46,11 @@ class StoredWeights:
         self._device = device
         self._experts = experts
         self._fp8 = fp8
+        self._files: list[Path] = []
+        self._ahead: ReadAhead[tuple[Place, range]] | None = None
         if isinstance(source, Path):
-            self._tensors = open_tensors(weight_files(source))
+            self._files = weight_files(source)
+            self._tensors = open_tensors(self._files)
         else:
             self._tensors = {name: HeldSlice(tensor) for name, tensor in source.items()}
         self._tensors = unwrapped(self._tensors, self.origin, quiet=partial)
@@ -78,25 +82,42 @@ class StoredWeights:
         if rounded:
             logger.info("Casting %s weights to bf16.", " and ".join(sorted(rounded)))
 
+    def read_ahead(self, weights: Iterable[Sequence[Rows]]) -> None:
+        """Say which parts will be read, weight by weight, so that several can come from the disk at once."""
+        if not self._files or self._device.type == "meta":
+            return
+        extents = unwrapped(tensor_extents(self._files), self.origin, quiet=True)
+
+        def locate(piece: tuple[Place, range]) -> list[Extent]:
+            place, rows = piece
+            path, span = extents[place.name]
+            own = place.extent(span, rows)
+            # Slicing a tensor touches its first byte too.
+            return [Extent(path, span[:1])] * (span.start not in own) + [Extent(path, own)]
+
+        pieces = []
+        for parts in weights:
+            values = list(map(self._rows_of, parts))
+            pieces += [_scales_of(*piece) for piece in values if self._is_fp8(piece[0])] + values
+        self._ahead = ReadAhead(pieces, locate)
+
     def is_fp8(self, part: Rows) -> bool:
-        return bool(self._tensors[self.place(part).name].get_dtype() == _FP8)
+        return self._is_fp8(self.place(part))
 
     def read(self, parts: Sequence[Rows], dtype: torch.dtype) -> Tensor:
         return self._gather(parts, empty_like(parts, dtype, self._device), self._slice)
 
     def read_scales(self, parts: Sequence[Rows]) -> Tensor:
         def rows(place: Place, span: range) -> Tensor:
-            first, last = span.start // FP8_BLOCK, span[-1] // FP8_BLOCK
             blocks = torch.arange(span.start, span.stop, span.step) // FP8_BLOCK
-            return self._slice(_place_of_scales(place), range(first, last + 1))[blocks - first]
+            return self._slice(*_scales_of(place, span))[blocks - span.start // FP8_BLOCK]
 
         scales = empty_like([part.scales for part in parts], torch.float32, self._device)
         return self._gather(parts, scales, rows)
 
     def _gather(self, parts: Sequence[Rows], out: Tensor, rows: Callable[[Place, range], Tensor]) -> Tensor:
         for part, target in zip(parts, torch.split(out, [len(part.span) for part in parts]), strict=True):
-            place = self.place(part)
-            values = rows(place, place.rows(part.span))
+            values = rows(*self._rows_of(part))
             # Casting on the host gives every device the same bits.
             target.copy_(values.to(out.dtype).reshape(target.shape), non_blocking=True)
         return out
@@ -104,7 +125,16 @@ class StoredWeights:
     def place(self, part: Rows) -> Place:
         return self._expert_names.place(part.name, part.shape, self._experts)
 
+    def _rows_of(self, part: Rows) -> tuple[Place, range]:
+        place = self.place(part)
+        return place, place.rows(part.span)
+
+    def _is_fp8(self, place: Place) -> bool:
+        return bool(self._tensors[place.name].get_dtype() == _FP8)
+
     def _slice(self, place: Place, span: range) -> Tensor:
+        if self._ahead:
+            self._ahead.wait_for((place, span))
         rows: Tensor = place.take(self._tensors[place.name], span)
         return rows
 
@@ -132,6 +162,10 @@ class StoredWeights:
 def _place_of_scales(place: Place) -> Place:
     *stack, rows, columns = place.shape
     return Place(f"{place.name}_scale_inv", (*stack, count_blocks(rows), count_blocks(columns)), place.expert)
+
+
+def _scales_of(place: Place, rows: range) -> tuple[Place, range]:
+    return _place_of_scales(place), range(rows.start // FP8_BLOCK, rows[-1] // FP8_BLOCK + 1)
 
 
 def open_tensors(paths: list[Path]) -> dict[str, Any]:

@@ -82,6 +82,7 @@ def open_checked(spec: ModelSpec, folder: Path, shard: Shard, device: torch.devi
             f"{folder / CONFIG} ties the embeddings, but {HEAD} differs from {EMBEDDING}. "
             "Set tie_word_embeddings to false to use both."
         )
+    stored.read_ahead(weight.parts for weight in describe_weights(spec, shard).values())
     return stored
 
 
@@ -100,6 +101,9 @@ def open_some(
     needed = [weight for name, weight in weights.items() if owner(name) in names]
     if not _check(spec, stored, needed, shard, device):
         raise StartupError(f"this model ties its embeddings, but {HEAD} differs from {EMBEDDING}. Omit it.")
+    stored.read_ahead(
+        weight.parts for name, weight in describe_weights(spec, shard).items() if owner(name) in names
+    )
     return stored, names
 
 
