@@ -99,7 +99,7 @@ _IGNORED = {
         mm-processor-cache-gb= mm-processor-cache-type= mm-processor-device= mm-processor-kwargs=
         mm-shm-cache-buffer-name= mm-shm-cache-max-object-size-mb= mm-tensor-ipc= mm-tensor-refs-config=
         skip-mm-profiling trust-request-mm-kwargs video-pruning-method= video-pruning-rate=""",
-    "No served family has such layers.": """
+    "Linear attention has one way to compute and cache its state.": """
         enable-mamba-cache-stochastic-rounding enable-mamba-shared-prefix-checkpoint engram-config=
         mamba-backend= mamba-block-size= mamba-cache-dtype=auto mamba-cache-mode= mamba-cache-philox-rounds=
         mamba-config= mamba-prefill-backend= mamba-ssm-cache-dtype=auto mamba-ssu-algorithm=
@@ -109,11 +109,12 @@ _IGNORED = {
 _REFUSED = {
     "Models compute in bf16.": "dtype=auto|bfloat16",
     "The KV cache is bf16.": "kv-cache-dtype=auto|bfloat16 calculate-kv-scales",
-    "Weights are used as the checkpoint has them, in bf16 or block FP8.": """
+    "Weights are used as the checkpoint has them, in bf16, block FP8 or MXFP4.": """
         quantization= quantization-config=""",
-    "Only Hugging Face's tokenizer files are read.": "tokenizer-mode=auto|hf|slow",
+    "Leave it out: Hugging Face's tokenizer files are read.": "tokenizer-mode=auto|hf|slow",
+    "Leave it out: Hugging Face's config.json is read.": "config-format=auto|hf",
     "The configuration is the model's config.json. Change it with `--hf-overrides`.": """
-        config-format=auto|hf disable-sliding-window hf-config-path= rope-scaling= rope-theta=""",
+        disable-sliding-window hf-config-path= rope-scaling= rope-theta=""",
     "Set `HF_TOKEN` instead.": "hf-token=true",
     "Models only generate text.": """
         convert=auto|none diffusion-config= enable-mm-embeds enable-prompt-embeds io-processor-plugin=

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
 
 TEMPLATE = "chat_template.jinja"
+_PROCESSORS_TEMPLATE = "chat_template.json"
 WITHOUT_TOKENIZER = "or pass --skip-tokenizer-init and send token ids."
 # vocab.json and merges.txt do not say how a text is split into words. These classes do.
 _BPE_CLASSES = ("GPT2Tokenizer", "Qwen2Tokenizer")
@@ -45,6 +46,8 @@ def load_pretrained(folder: Path) -> "PreTrainedTokenizerFast":
 
     config = read_optional(folder / TOKENIZER_CONFIG) | read_named_tokens(folder)
     config.pop("fast_tokenizer_files", None)  # it names other files in the place of tokenizer.json
+    if not (config.get("chat_template") or (folder / TEMPLATE).exists()):  # as in some multimodal models
+        config["chat_template"] = read_optional(folder / _PROCESSORS_TEMPLATE).get("chat_template")
     whole = (folder / TOKENIZER).exists()
     reader = getattr(transformers, "PreTrainedTokenizerFast" if whole else _bpe_class(folder, config))
     files = _plain_files(folder, [TOKENIZER] if whole else [VOCABULARY, MERGES])

@@ -38,8 +38,7 @@ def read_spec(folder: Path, overrides: Mapping[str, Any] | None = None, merging:
     """`overrides` replace keys of config.json. An adapter is refused unless the caller is `merging` it."""
     if not merging:
         _refuse_adapter(folder)
-    given = Settings(folder / CONFIG, {**read_json(folder / CONFIG), **(overrides or {})})
-    given = text_config(given)
+    given = _read_overridden(folder / CONFIG, overrides or {})
     family = FAMILIES[given.choice("model_type", FAMILIES)]
     config = replace(given, values={**family.defaults, **given.values})
     layers, positions = config.integer("num_hidden_layers"), config.integer("max_position_embeddings")
@@ -100,6 +99,24 @@ def text_config(config: Settings) -> Settings:
     return replace(text, values={**text.values, **outer, **own})
 
 
+def _read_overridden(path: Path, overrides: Mapping[str, Any]) -> Settings:
+    """An override reaches the text model whether it is wrapped or not, since a trainer may save either."""
+    nested = Settings(path, overrides).section("text_config").values
+    flat = {key: value for key, value in overrides.items() if key != "text_config"}
+    text = text_config(Settings(path, read_json(path) | flat))
+    own = {key: value for key, value in flat.items() if key not in ("model_type", "architectures")}
+    return replace(text, values=_merged({**text.values, **own}, nested))
+
+
+def _merged(values: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """As vLLM applies overrides to a `text_config`: key by key, at every depth."""
+    merged = dict(values)
+    for key, change in changes.items():
+        both_nest = isinstance(change, dict) and isinstance(values.get(key), dict)
+        merged[key] = _merged(values[key], change) if both_nest else change
+    return merged
+
+
 def _refuse_adapter(folder: Path) -> None:
     if (adapter := folder / ADAPTER_CONFIG).exists():
         raise StartupError(
@@ -117,7 +134,7 @@ def _check_architecture(config: Settings, *names: str) -> None:
 
 
 def _refuse_unimplemented(config: Settings, family: Family) -> None:
-    _check_architecture(config, family.architecture)
+    _check_architecture(config, family.architecture, *family.wrappers.values())
     if "hidden_act" not in family.extra_keys:
         config.choice("hidden_act", ["silu", "swish"], "silu")
     config.choice("is_causal", [True], True)

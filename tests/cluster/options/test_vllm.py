@@ -23,9 +23,19 @@ CALLERS = {
         {"enable_sleep_mode": False, "model_impl": "vllm", "enable_extensible_kv_cache": False}
         | {"distributed_executor_backend": "external_launcher", "trust_remote_code": False},
     ),
+    "TRL's server": (
+        {"gpu_memory_utilization": 0.9, "enforce_eager": False, "logprobs_mode": "processed_logprobs"}
+        | {"revision": None, "enable_prefix_caching": None, "speculative_config": None},
+        {"dtype": "auto", "kv_cache_dtype": "auto", "worker_extension_cls": "trl.Worker"}
+        | {"model_impl": "vllm", "distributed_executor_backend": None, "trust_remote_code": False},
+    ),
+    "verl with LoRA": (
+        {"enable_lora": True, "skip_tokenizer_init": False, "enable_prefix_caching": True},
+        {"max_loras": 1, "max_lora_rank": 32, "fully_sharded_loras": True, "cuda_graph_sizes": [1, 2]},
+    ),
     "verl": (
         {"load_format": "dummy", "tensor_parallel_size": 2, "override_generation_config": '{"top_k": -1}'}
-        | {"seed": 0},
+        | {"seed": 0, "disable_log_stats": True},
         {"dtype": "bfloat16", "distributed_executor_backend": "mp", "worker_extension_cls": "verl.Worker"}
         | {
             "enable_chunked_prefill": True,

@@ -44,6 +44,15 @@ def test_a_request_with_tools_gets_the_template_for_them(folder, saved):
     assert own.chat_prompt(HELLO, True, None, tools=TOOLS).text == "own"
 
 
+def test_a_processors_template_serves_if_the_tokenizer_has_none(folder):
+    configure(folder, None)
+    assert Intake(folder).template is None
+    (folder / "chat_template.json").write_text(json.dumps({"chat_template": NAMED["default"]}))
+    assert Intake(folder).chat_prompt(HELLO, True, None).text == "plain Hello"
+    configure(folder, "{{ 'own' }}")
+    assert Intake(folder).chat_prompt(HELLO, True, None).text == "own"
+
+
 def test_a_template_for_tools_serves_no_other_request(folder):
     configure(folder, [{"name": "tool_use", "template": NAMED["tool_use"]}])
     with pytest.raises(RequestError, match="--chat-template"):

@@ -1,14 +1,17 @@
 """Checkpoints as their makers publish them: inside multimodal models, and with older or missing keys."""
 
 import json
+import re
 from contextlib import closing
 
 import pytest
 import torch
 import transformers
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from samebits import make_exact, served_weights
 from samebits.errors import RequestError, StartupError
+from samebits.workers.models.rope import rotary_table
 from samebits.workers.models.spec_reader import read_spec
 from samebits.workers.training.model import TrainableModel
 from tests.support.bits import assert_same_bits
@@ -102,9 +105,87 @@ def test_what_a_file_leaves_out_is_as_transformers_fills_it_in(family, given, co
     assert read_spec(folder).canonical() == read_spec(tmp_path / "filled").canonical()
 
 
-def test_a_fault_in_the_text_config_is_named_with_its_place(tmp_path):
-    text = json.loads((tiny_checkpoint("qwen3_5_text") / "config.json").read_text())
-    config = {"model_type": "qwen3_5", "text_config": text | {"head_dim": 33}}
-    (tmp_path / "config.json").write_text(json.dumps(config))
+def wrap_config(folder, wrapper):
+    text = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps({"model_type": wrapper, "text_config": text}))
+    return folder
+
+
+def test_a_fault_in_the_text_config_is_named_with_its_place(copy_of):
     with pytest.raises(StartupError, match=r"sets text_config\.head_dim to 33"):
-        read_spec(tmp_path)
+        read_spec(wrap_config(copy_of("qwen3_5_text", head_dim=33), "qwen3_5"))
+
+
+@pytest.mark.parametrize("wrap", [False, True])
+def test_overrides_are_merged_into_the_text_config(copy_of, wrap):
+    folder = wrap_config(copy_of("qwen3_5_text"), "qwen3_5") if wrap else copy_of("qwen3_5_text")
+    rope = json.loads((tiny_checkpoint("qwen3_5_text") / "config.json").read_text())["rope_parameters"]
+    edited = copy_of("qwen3_5_text", rope_parameters=rope | _YARN, rms_norm_eps=0.1)
+    spec = read_spec(folder, {"text_config": {"rope_parameters": _YARN}, "rms_norm_eps": 0.1})
+    assert spec == read_spec(edited) != read_spec(folder)
+
+    frequencies, _ = ROPE_INIT_FUNCTIONS["yarn"](transformers.AutoConfig.from_pretrained(edited), "cpu")
+    cosines, sines = rotary_table(spec, 2, layer=1)[1]
+    torch.testing.assert_close(torch.atan2(sines, cosines), frequencies, rtol=1e-5, atol=0)
+
+
+def _stacked(tensors):
+    """Qwen3.5's experts, as its bf16 checkpoints have them."""
+    for first in [name for name in tensors if name.endswith("experts.0.down_proj.weight")]:
+        prefix = first.removesuffix(".0.down_proj.weight")
+        gate, up, down = (
+            torch.stack([tensors.pop(f"{prefix}.{expert}.{role}_proj.weight") for expert in range(16)])
+            for role in ("gate", "up", "down")
+        )
+        tensors |= {f"{prefix}.gate_up_proj": torch.cat([gate, up], 1), f"{prefix}.down_proj": down}
+    return tensors
+
+
+def _as_qwen3_5(tensors):
+    wide = ("A_log", "linear_attn.norm.weight")
+    return {
+        re.sub(r"^model\.(language_model\.)?", "model.language_model.", name): (
+            tensor.float() if name.endswith(wide) else tensor
+        )
+        for name, tensor in (tensors | {"mtp.norm.weight": torch.ones(2)}).items()
+    }
+
+
+def _as_gemma_3(tensors):
+    towers = "vision_tower.vision_model.post_layernorm.bias", "multi_modal_projector.mm_soft_emb_norm.weight"
+    return {f"language_model.{name}": x for name, x in tensors.items()} | {n: torch.ones(2) for n in towers}
+
+
+def _with_unused_keys(tensors):
+    """Gemma 4 E2B and E4B have them in the layers that share another's keys."""
+    modules = "k_proj", "v_proj", "k_norm"
+    return tensors | {f"model.layers.3.self_attn.{module}.weight": torch.ones(2) for module in modules}
+
+
+def _with_prediction_layer(tensors):
+    modules = "eh_proj", "embed_tokens", "shared_head.head", "self_attn.k_proj", "self_attn.kv_b_proj"
+    return tensors | {f"model.layers.2.{module}.weight": torch.ones(2) for module in modules}
+
+
+@pytest.mark.parametrize(
+    ("family", "rewrite", "wrapper", "changes"),
+    [
+        ("qwen3_5_moe_text", lambda tensors: _as_qwen3_5(_stacked(tensors)), "qwen3_5_moe", {}),
+        ("qwen3_5_moe_text_fp8", _as_qwen3_5, "qwen3_5_moe", {"output_gate_type": "swish"}),
+        ("qwen3_5_text", _as_qwen3_5, None, {"architectures": ["Qwen3_5ForConditionalGeneration"]}),
+        ("gemma3_text", _as_gemma_3, "gemma3", {}),
+        ("mistral", _as_gemma_3, "mistral3", {}),
+        ("gemma4_text", _with_unused_keys, "gemma4", {}),
+        ("glm4_moe", _with_prediction_layer, None, {"num_nextn_predict_layers": 1}),
+        ("glm4_moe_lite", _with_prediction_layer, None, {"partial_rotary_factor": 1.0}),
+    ],
+)
+def test_published_tensors_are_the_same_model(copy_of, family, rewrite, wrapper, changes):
+    folder = copy_of(family, **changes)
+    write_tensors(folder, rewrite(read_tensors(folder)))
+    published, alone = (
+        load(each, invariant=False)
+        for each in (wrap_config(folder, wrapper) if wrapper else folder, tiny_checkpoint(family))
+    )
+    assert published.spec.canonical() == alone.spec.canonical()
+    assert published.weights_digest == alone.weights_digest

@@ -170,6 +170,7 @@ def test_a_broken_config_is_refused(tmp_path, content, message):
         ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("gemma4_text", {"per_layer_config": {"1": {"skip": ["mlp"]}}}, "per_layer_config.1.skip"),
         ("qwen3_5_text", {"layer_types": ["linear_attention"] * 3}, "layer_types"),
+        ("qwen3_5_text", {"output_gate_type": "sigmoid"}, "output_gate_type"),
         ("qwen3_5_text", {"linear_key_head_dim": 24}, "linear_key_head_dim"),
         ("qwen3", {"quantization_config": {"quant_method": "awq"}}, "quant_method"),
         ("qwen3", {"quantization_config": {"quant_method": "fp8"}}, "weight_block_size"),

@@ -32,6 +32,7 @@ def finish(config: Settings, spec: ModelSpec, types: list[str], *, by_key_head: 
             config.key_in_use("layer_types", "full_attention_interval"), "Use a model with some attention."
         )
     config.choice("attn_output_gate", [True], True)
+    config.choice("output_gate_type", ["silu", "swish"], "silu")
     return replace(spec, delta=delta if LINEAR in types else None, gain_offset=1.0, output_gate=True)
 
 
