@@ -1,7 +1,7 @@
 """Teaches SmolLM2 to answer a sum with the number alone, by GRPO: with samebits, and then with stock TRL.
 
 It needs the `trl` extra. It writes each step's reward, and the largest gap between the logprobs that the
-step's tokens were sampled by and those that they were trained on.
+step's tokens were sampled by and those that they were trained on. `grpo_chart.py` draws both.
 """
 
 import argparse
@@ -90,6 +90,9 @@ if __name__ == "__main__":
     parser.add_argument("--learning-rate", type=float, default=2e-5)
     parser.add_argument("--json", type=Path, default=Path("grpo.json"))
     args, results = parser.parse_args(), {}
+    # Stock TRL needs this on an H100. There cuDNN's attention gives NaN gradients for a padded batch that is
+    # 64 tokens long, as these are (pytorch/pytorch#196678), and the next step's sampling fails an assertion.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     for name in args.trainers:
         with tempfile.TemporaryDirectory() as scratch:
             results[name] = train(name, args, scratch)

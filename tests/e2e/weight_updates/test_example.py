@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+from xml.etree import ElementTree
 
 import pytest
 
@@ -37,10 +38,19 @@ def test_the_example_has_no_gap_at_any_step_against_three_ranks(tmp_path):
 @pytest.mark.slow
 def test_the_grpo_example_writes_no_gap_for_samebits_and_one_for_stock_trl(tmp_path):
     pytest.importorskip("trl")
-    small = ["--model", locate(SMOLLM2, weights=True), "--steps", "1", "--prompts", "1", "--tokens", "12"]
+    small = ["--model", locate(SMOLLM2, weights=True), "--steps", "2", "--prompts", "1", "--tokens", "12"]
     status, output = run([sys.executable, "examples/grpo.py", *small, "--json", tmp_path / "grpo.json"])
     assert status == 0, output
     results = json.loads((tmp_path / "grpo.json").read_text())
     print(results)
-    [ours], [theirs] = (results[name]["steps"] for name in ("samebits", "trl"))
-    assert ours["gap"] == 0 < theirs["gap"] < 1
+    ours, theirs = ([step["gap"] for step in results[name]["steps"]] for name in ("samebits", "trl"))
+    assert ours == [0, 0] and [0 < gap < 1 for gap in theirs] == [True, True]
+
+    status, output = run(
+        [sys.executable, "examples/grpo_chart.py", tmp_path / "grpo.json", tmp_path / "a.svg"]
+    )
+    assert status == 0, output
+    curves = ElementTree.parse(tmp_path / "a.svg").findall("{*}polyline[@stroke-width='2']")
+    heights = [[float(point.split(",")[1]) for point in curve.get("points").split()] for curve in curves]
+    _, _, stock, exact = heights  # the rewards, and then the gaps
+    assert exact[0] == exact[1] > max(stock)
