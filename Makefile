@@ -43,10 +43,14 @@ test-gpu: $(INSTALLED)
 	$(PYTHON) -m pytest -m gpu $(ARGS)
 
 # These clients pin libraries of their own, so they get a virtual environment of their own.
+# TRL and prime-rl import vLLM but run no model in it, so it comes without its gigabytes of dependencies.
+# prime-rl reads an older release, which goes in a folder of its own.
 .venv-clients/installed: tests/e2e/clients/requirements.txt
 	test -x .venv-clients/bin/python || python3 -m venv .venv-clients
 	.venv-clients/bin/python -m pip install torch==2.13.0
 	.venv-clients/bin/python -m pip install -r tests/e2e/clients/requirements.txt
+	.venv-clients/bin/python -m pip install --no-deps vllm==0.35.0
+	.venv-clients/bin/python -m pip install --no-deps --upgrade --target .venv-clients/prime-rl vllm==0.26.0
 	touch $@
 
 test-clients: $(INSTALLED) .venv-clients/installed

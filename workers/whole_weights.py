@@ -7,7 +7,7 @@ from typing import Any
 from samebits.errors import StartupError
 from samebits.kernels.interface import KernelSet
 from samebits.workers.checkpoints.dummy import DummyWeights
-from samebits.workers.checkpoints.files import has_adapter
+from samebits.workers.checkpoints.files import has_adapter, has_config
 from samebits.workers.checkpoints.finite import FiniteWeights
 from samebits.workers.checkpoints.rows import WeightSource
 from samebits.workers.messages import OWN, Checkpoint
@@ -56,6 +56,8 @@ class WholeWeights:
             return DummyWeights(device, fp8=description.spec.uses_fp8)
         if checkpoint.folder == OWN:
             spec, folder = description.stored_spec, description.locate_weights()
+        elif not has_config(folder := existing_folder(checkpoint.folder)):  # prime-rl saves only tensors
+            spec = description.spec
         else:
             spec = description.spec
             if description.widened:  # it may be quantised in any way

@@ -29,6 +29,7 @@ class UnloadBody(BaseModel):
     lora_int_id: int | None = None
 
 
+@routes.post("/load_lora_adapter")  # prime-rl's name for it
 @routes.post("/v1/load_lora_adapter")
 async def load_lora_adapter(control: Controlled, metrics: Measured, body: LoadBody, request: Request) -> Json:
     if body.lora_name in request.app.state.frontend.base_names:

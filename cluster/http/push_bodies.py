@@ -7,7 +7,14 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Field
 
 from samebits.errors import RequestError
-from samebits.workers.pushes.protocol import ALIGNMENT, DTYPES, UNIQUE_ID_BYTES, PushedTensor, TrainerGroup
+from samebits.workers.pushes.protocol import (
+    ALIGNMENT,
+    CHUNK_BYTES,
+    DTYPES,
+    UNIQUE_ID_BYTES,
+    PushedTensor,
+    TrainerGroup,
+)
 
 _Size = Annotated[int, Field(ge=0, lt=2**31)]
 
@@ -19,7 +26,7 @@ class InitInfo(BaseModel, extra="forbid"):
     master_port: Annotated[int, Field(ge=1, lt=2**16)] | None = None
     nccl_unique_id_b64: str | None = None
     packed: bool = False
-    packed_buffer_size_bytes: Annotated[int, Field(ge=ALIGNMENT)] = 2**30
+    packed_buffer_size_bytes: Annotated[int, Field(ge=ALIGNMENT)] = CHUNK_BYTES
     # These tune vLLM's receiver, and change nothing that is sent.
     packed_num_buffers: Any = None
     use_load_plan: Any = None

@@ -41,6 +41,10 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def has_config(folder: Path) -> bool:
+    return os.path.lexists(folder / CONFIG)  # a broken link is a fault to report
+
+
 def has_adapter(folder: Path) -> bool:
     return os.access(folder / ADAPTER_CONFIG, os.F_OK)  # pathlib would raise for a folder that is closed
 

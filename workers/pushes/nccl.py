@@ -28,6 +28,12 @@ class Nccl:
         self._library.ncclGetErrorString.restype = c_char_p
         self._communicator = c_void_p()
 
+    def new_unique_id(self) -> bytes:
+        """For rank 0, whose process then listens for the others."""
+        identity = _UniqueId()
+        self._call("ncclGetUniqueId", ctypes.byref(identity))
+        return bytes(identity)
+
     def join(self, unique_id: bytes, rank: int, world_size: int) -> None:
         zero = torch.zeros(1, dtype=torch.float32, device="cuda")
         identity, address = _UniqueId.from_buffer_copy(unique_id), c_void_p(zero.data_ptr())
@@ -40,9 +46,12 @@ class Nccl:
     def receive(self, size: int, source: int) -> memoryview:
         torch.cuda.empty_cache()  # so that buffers of several sizes do not add up beside the engine
         buffer = torch.empty(size, dtype=torch.uint8, device="cuda")
-        address = c_void_p(buffer.data_ptr())
-        self._run("ncclBroadcast", address, address, c_size_t(size), c_int(_UINT8), c_int(source))
+        self.broadcast(buffer, source)
         return buffer.cpu().numpy().data
+
+    def broadcast(self, buffer: torch.Tensor, source: int) -> None:
+        address = c_void_p(buffer.data_ptr())
+        self._run("ncclBroadcast", address, address, c_size_t(buffer.nbytes), c_int(_UINT8), c_int(source))
 
     def _run(self, collective: str, *arguments: object) -> None:
         stream, status = torch.cuda.current_stream(), c_int()

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 ALIGNMENT = 16  # of each tensor in a packed stream
+CHUNK_BYTES = 2**30  # vLLM's default for a packed broadcast
 UNIQUE_ID_BYTES = 128
 
 

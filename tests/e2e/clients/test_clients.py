@@ -1,31 +1,16 @@
 """lm-eval and guidellm, as they are published, against a live server. `make test-clients` installs them."""
 
 import json
-import os
-import subprocess
-from pathlib import Path
 
 import pytest
 
 from samebits.workers.checkpoints.locate import locate
 from tests.support.checkpoints import SMOLLM2
+from tests.support.clients import MARKS, run
 from tests.support.server import Server
 
-CLIENTS = os.environ.get("SAMEBITS_CLIENTS")
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.clients,
-    pytest.mark.skipif(not CLIENTS, reason="SAMEBITS_CLIENTS names no virtual environment"),
-]
+pytestmark = MARKS
 
-OFFLINE = {
-    "HF_HUB_OFFLINE": "1",
-    "HF_DATASETS_OFFLINE": "1",
-    "HF_HUB_DISABLE_TELEMETRY": "1",
-    "DO_NOT_TRACK": "1",
-    "WANDB_MODE": "disabled",
-    "NO_PROXY": "127.0.0.1",
-}
 CAPITALS = {
     "France": "Paris",
     "Japan": "Tokyo",
@@ -61,13 +46,6 @@ def folder():
 def server(folder):
     with Server(SMOLLM2, "--max-model-len", "512") as started:
         yield started.ready()
-
-
-def run(scratch, program, *arguments):
-    command = [Path(CLIENTS).absolute() / "bin" / program, *arguments]
-    environment = os.environ | OFFLINE | {"HF_HOME": str(scratch / "hub")}
-    done = subprocess.run(command, cwd=scratch, env=environment, capture_output=True, text=True, timeout=900)
-    assert done.returncode == 0, done.stdout + done.stderr
 
 
 def evaluate(server, scratch, batch_size):

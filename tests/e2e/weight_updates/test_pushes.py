@@ -13,7 +13,9 @@ from contextlib import closing, contextmanager
 import pytest
 import torch
 
+from samebits.deploy.bench.push import LOOPBACK, OWN_HOST
 from tests.support.checkpoints import read_tensors, tiny_checkpoint
+from tests.support.clients import OFFLINE
 from tests.support.engine import DENSE, LATENT
 from tests.support.layouts import PROMPTS, Layout, ask, one_rank, serve
 from tests.support.pushing import WITHOUT_NCCL, Trainer, announce
@@ -242,11 +244,13 @@ def test_trls_own_client_pushes_generates_and_scores(server, tmp_path, monkeypat
 
 
 TRL_ON_A_GPU = """
-import json, sys, torch
+import faulthandler, json, sys, torch
 from transformers import AutoModelForCausalLM
 from trl.generation.vllm_client import VLLMClient
 
+faulthandler.dump_traceback_later(120, exit=True)
 url, port, prompt, *folders = sys.argv[1:]
+torch.cuda.set_stream(torch.cuda.Stream())  # vLLM does this itself only where it loads its own kernels
 client = VLLMClient(url, group_port=int(port))
 client.init_communicator(0)
 for folder in folders:
@@ -261,27 +265,20 @@ print(json.dumps(answers["completion_ids"][0]))
 @pytest.mark.skipif(importlib.util.find_spec("vllm") is None, reason="TRL's client needs vLLM")
 def test_trls_own_client_pushes_over_nccl(tmp_path):
     folders = [checkpoint(DENSE, tmp_path / str(n), later_tensors(DENSE, n)) for n in (1, 2)]
-    loopback = {"NCCL_SOCKET_IFNAME": "=lo", "NCCL_IB_DISABLE": "1"}
-    # NCCL refuses two ranks on one GPU, unless it takes them for two hosts.
-    own = {
-        "NCCL_HOSTID": "trainer",
-        "VLLM_HOST_IP": "127.0.0.1",
-        "VLLM_NO_USAGE_STATS": "1",
-        "HF_HUB_OFFLINE": "1",
-    }
-    flags = ["--enable-weight-updates", "--device", "cuda"]
-    with serve(tiny_checkpoint(DENSE), *flags, environment=loopback) as server:
+    flags = ["--enable-weight-updates", "--device", "cuda", "--weight-push-timeout", "60"]
+    with serve(tiny_checkpoint(DENSE), *flags, environment=LOOPBACK) as server:
         before = state(server.ready())
         arguments = [server.url, str(free_port()), json.dumps(PROMPTS[3]), *folders]
+        # TRL waits in NCCL for ever if the server refuses, so the trainer ends itself and shows where it was.
         done = subprocess.run(
             [sys.executable, "-c", TRL_ON_A_GPU, *arguments],
             cwd=REPOSITORY,
-            env=os.environ | loopback | own,
+            env=os.environ | OFFLINE | LOOPBACK | OWN_HOST | {"NCCL_DEBUG": "WARN"},
             capture_output=True,
             text=True,
             timeout=PATIENCE,
         )
-        assert done.returncode == 0, done.stderr + server.log
+        assert done.returncode == 0, done.stdout + done.stderr + server.log
         info, answers = one_rank(folders[1])
         assert state(server) == (info.fingerprint, answers) != before
         [(greedy, *_)] = ask(server, PROMPTS[3], temperature=0, ignore_eos=False)[2]

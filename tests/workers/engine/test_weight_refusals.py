@@ -1,5 +1,6 @@
 """A bad update says what is wrong, and leaves the old weights serving."""
 
+import shutil
 from contextlib import closing
 
 import pytest
@@ -13,7 +14,7 @@ from samebits.workers.models.spec_reader import read_spec
 from tests.support.checkpoints import dequantize, edit_config, tiny_checkpoint
 from tests.support.engine import DENSE, FP8, tiny_engine
 from tests.support.specs import with_new_field
-from tests.support.versions import checkpoint, generate, later_tensors, state, tiny_llm
+from tests.support.versions import checkpoint, fresh_state, generate, later_tensors, state, tiny_llm
 
 # Among the last to be read, so that a write before the check would show.
 LAST = "model.layers.1.mlp.down_proj.weight"
@@ -57,13 +58,25 @@ def test_a_folder_with_a_bad_tensor(refuses, tmp_path, change, message):
 
 def test_a_bad_folder(refuses, tmp_path):
     refuses(tmp_path / "absent", "absent is not a folder")
-    refuses(tmp_path, "config.json is missing")
+    refuses(tmp_path, "has neither model.safetensors")
     refuses(tiny_checkpoint(FP8), "quantization = FP8")
     weights = checkpoint(DENSE, tmp_path, later_tensors(DENSE)) / "model.safetensors"
     weights.write_bytes(weights.read_bytes()[:-1])
     refuses(tmp_path, "truncated or damaged")
     edit_config(tmp_path, rms_norm_eps=0.5)
     refuses(tmp_path, "of another model: it gives epsilon = 0.5")
+
+
+def test_a_folder_without_a_config_is_checked_as_the_served_model(refuses, tmp_path):
+    other = shutil.copytree(tiny_checkpoint(FP8), tmp_path / "other")
+    later = checkpoint(DENSE, tmp_path / "later", later_tensors(DENSE))
+    expected = fresh_state(later)
+    for folder in (other, later):
+        (folder / "config.json").unlink()
+    refuses(other, "The old weights stay")
+    with tiny_llm(tiny_checkpoint(DENSE)) as llm:
+        llm.update_weights(later)
+        assert state(llm) == expected
 
 
 def test_a_field_that_only_one_side_sets_makes_another_model(monkeypatch):
