@@ -111,13 +111,15 @@ def test_the_peers_real_tokens_pick_experts_evenly_whatever_this_rank_picks(
     assert (counts - expected).abs().max() <= 4 * expected**0.5
 
 
-def test_with_symm_mem_a_padded_step_needs_no_all_to_all_and_gathers_the_same_columns():
+def test_with_symm_mem_a_padded_step_needs_no_all_to_all_for_experts_and_gathers_the_same_columns():
     with listing_collectives(StandIns) as prepare, rehearsed(LATENT, 2, 2, gather="symm_mem") as engine:
         calls = prepare(engine)
         assert run(engine, REQUESTS[:1])[0].finish_reason == "length"
         x = torch.arange(48).bfloat16().view(3, 16)
         assert torch.equal(engine.runner.model.tensor.join(x), torch.cat([x, x], 1))
-    assert {name for name, *_ in calls} == {"gather", "add_"}
+    # The logits' all-to-all is among a replica's 2 ranks. The experts' would be among all 4.
+    assert {name for name, ranks, _ in calls if ranks == 4} == {"gather"}
+    assert {name for name, ranks, _ in calls if ranks == 2} == {"gather", "add_", "all_to_all"}
 
 
 def test_the_link_passes_through_the_published_figures():
