@@ -14,7 +14,7 @@ def _like_rows(kept: Tensor, *_: object) -> tuple[Tensor, Tensor]:
 
 def _given_positions(position_ids: Tensor, kept: Tensor, places: Tensor) -> Tensor:
     """A multimodal model has several axes of them, which are all alike in text."""
-    axes = torch.atleast_2d(position_ids.cpu())
+    axes = position_ids.cpu() if position_ids.ndim > 1 else position_ids.cpu().view(1, -1)
     if axes.ndim > 3 or axes.shape[-2] not in (1, len(kept)) or axes.shape[-1] != kept.shape[1]:
         raise RequestError(
             f"position_ids must have the shape of input_ids, {list(kept.shape)}, and not "

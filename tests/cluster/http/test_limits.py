@@ -92,7 +92,7 @@ REFUSED = {
     "an empty bad word": ({"bad_words": [""]}, "not empty"),
     "half a character as a bad word": ({"bad_words": ["\ud800"]}, "surrogate"),
     "an unknown allowed token": ({"allowed_token_ids": [10**6]}, "token ids are"),
-    "half a token": ({"allowed_token_ids": [67.0, 67.5]}, "valid integer"),
+    "half an allowed token": ({"allowed_token_ids": [67.0, 67.5]}, "valid integer"),
     "a switch for a token": ({"stop_token_ids": [67.0, True]}, "valid integer"),
     "a float beyond all tokens": ({"prompt": [1e300]}, "valid integer"),
     "nothing left to draw": ({"allowed_token_ids": [2], "min_tokens": 1}, "no token to draw"),
