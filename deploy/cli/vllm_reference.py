@@ -35,6 +35,7 @@ for nothing new. A flag that is on neither page is an error.
 - `--load-format safetensors` and `hf` mean `auto`. So do `fastsafetensors`, `instanttensor` and
   `runai_streamer`, which the log line names.
 - `--hf-overrides` takes a JSON object, and no function. Its keys replace those at the top of config.json.
+  A `text_config` in it is merged into the text model's, key by key.
 - Flags cannot be abbreviated."""
 _COLUMNS = {"accepted": "why", "ignored": "what they tune, or why", "refused": "why, or what to do instead"}
 
