@@ -2,9 +2,10 @@
 
 import logging
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, closing
+from contextlib import ExitStack, asynccontextmanager, closing
 from dataclasses import dataclass
 
+from samebits.cluster.crosscheck.checker import CrossChecker
 from samebits.cluster.fleet.control import Control
 from samebits.cluster.fleet.pushes import Pushes
 from samebits.cluster.fleet.supervisor import Supervisor
@@ -42,18 +43,23 @@ def prepare(options: Options) -> Prepared:
 @asynccontextmanager
 async def open_cluster(prepared: Prepared) -> AsyncIterator[Control]:
     """Starts the replicas on the Ray that this process is connected to, and stops them on leaving."""
-    config, fleet = prepared.options.engine, prepared.options.fleet
-    with closing(Supervisor(config, prepared.description, fleet)) as supervisor:
-        info = await supervisor.start()
-        with closing(Router(supervisor.replicas, info, fleet, config.enable_prefix_caching)) as router:
-            supervisor.keep(router)
-            if config.data_parallel_size > 1 and config.invariant and fleet.invariant_routing == "rank0":
-                logger.info(
-                    "Invariant requests go to DP rank 0. All %d replicas give the same bits, so "
-                    "--invariant-routing spread can use them all.",
-                    config.data_parallel_size,
-                )
-            yield Control(router, supervisor)
+    config, front, fleet = prepared.options
+    with ExitStack() as stack:
+        supervisor = stack.enter_context(closing(Supervisor(config, prepared.description, fleet)))
+        router = Router(supervisor.replicas, await supervisor.start(), fleet, config.enable_prefix_caching)
+        stack.callback(router.close)
+        control = Control(router, supervisor)
+        if fleet.cross_check:
+            control.cross_checker = CrossChecker(router, fleet, front.max_front_memory, supervisor.restart)
+            stack.callback(control.cross_checker.close)
+        supervisor.keep(router)
+        if config.data_parallel_size > 1 and config.invariant and fleet.invariant_routing == "rank0":
+            logger.info(
+                "Invariant requests go to DP rank 0. All %d replicas give the same bits, so "
+                "--invariant-routing spread can use them all.",
+                config.data_parallel_size,
+            )
+        yield control
 
 
 @asynccontextmanager

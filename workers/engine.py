@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Sequence
 from concurrent import futures
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any, assert_never
 
@@ -26,6 +27,7 @@ from samebits.workers.orders import (
     Refusable,
     Release,
     ResetCache,
+    SelfCheck,
     StageWeights,
     WeightOrder,
 )
@@ -33,6 +35,7 @@ from samebits.workers.parallel.rank_info import RankInfo
 from samebits.workers.scheduling.blocks import BlockPool
 from samebits.workers.scheduling.scheduler import Scheduler
 from samebits.workers.scheduling.sharing import Caching
+from samebits.workers.self_checks import SelfChecks
 from samebits.workers.sleep_levels import Part
 from samebits.workers.startup import start
 from samebits.workers.validation import check_whole_request
@@ -55,13 +58,16 @@ class Engine:
         rank_info: RankInfo | None = None,
         updates: Sequence[Checkpoint] = (),
         description: ModelDescription | None = None,
+        *,
+        self_checks: bool = False,
     ) -> None:
         """It starts with the weights that it would have after those `updates`.
 
-        Given a `description`, it reads no other file of the model.
+        Given a `description`, it reads no other file of the model. With `self_checks`, it keeps a digest of
+        its weights' memory, and takes `SelfCheck` orders.
         """
-        self.runner, selection, self.info, self.lockstep, description, self._weights = start(
-            config, rank_info, updates, description
+        self.runner, selection, self.info, self.lockstep, description, self._weights, passes_self_test = (
+            start(config, rank_info, updates, description)
         )
         capacity = self.runner.attention.capacity
         caching: Caching = "prompts" if selection.decode_differs else "all"
@@ -78,6 +84,8 @@ class Engine:
         self._pending: PendingStep | None = None
         graphs = self.info.device == "cuda" and not config.enforce_eager
         self._sleeper = Sleeper(self.runner, self.lockstep.ranks, self.info.cache_blocks, graphs=graphs)
+        replica = self.lockstep.ranks.replica
+        self._checks = SelfChecks(self.runner.model, replica, passes_self_test) if self_checks else None
 
     @property
     def busy(self) -> bool:
@@ -85,7 +93,7 @@ class Engine:
 
     @property
     def _working(self) -> bool:
-        return self.scheduler.busy or self._pending is not None
+        return self.scheduler.busy or self._pending is not None or bool(self._checks and self._checks.open)
 
     @property
     def stats(self) -> EngineStats:
@@ -112,6 +120,8 @@ class Engine:
     def abort(self, request_id: int) -> None:
         """The request gets no further update. An id that is not open is ignored."""
         self.scheduler.abort(request_id)
+        if self._checks:
+            self._checks.open.pop(request_id, None)
         self.lockstep.note(Abort(request_id))
 
     def heard(self, number: int) -> None:
@@ -140,7 +150,8 @@ class Engine:
         """Write the staged weights in place. If that fails, the engine can only be closed."""
         self._settle(CommitWeights())
         self.scheduler.pool.forget()
-        self.info = replace(self.info, fingerprint=self._weights.commit())
+        with self._checks.digest.rewriting() if self._checks else nullcontext():
+            self.info = replace(self.info, fingerprint=self._weights.commit())
 
     def release(self, parts: tuple[Part, ...]) -> None:
         """Sleep without these parts, or with none wake up. Weights can be updated either way.
@@ -182,6 +193,10 @@ class Engine:
                 self.lockstep.note(order)
             case ResetCache():
                 self.reset_prefix_cache()
+            case SelfCheck():
+                assert self._checks is not None, "it was started without self_checks"
+                self._checks.add(order)
+                self.lockstep.note(order)
             case StageWeights(checkpoint):
                 return self.stage_weights(checkpoint)
             case CommitWeights():
@@ -224,6 +239,8 @@ class Engine:
             for slow in self.scheduler.slow.values():
                 assert slow.grammar_state is not None
                 self._grammars.mask_ahead(slow.grammar_state, len(slow.tokens), slow.tokens[-1])
+            if self._checks and self._checks.open:
+                updates += self._checks.step()
             return updates
 
     def _land(self) -> list[Update]:
@@ -268,7 +285,7 @@ class Engine:
         self._pending = None
         self._grammars.close()
         self.runner.graphs.free()
-        del self.runner, self._weights, self._sleeper
+        del self.runner, self._weights, self._sleeper, self._checks
         self.lockstep.close()
         if on_gpu:
             gc.collect()

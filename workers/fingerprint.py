@@ -17,15 +17,19 @@ from samebits.workers.parallel.communicator import Communicator
 logger = logging.getLogger(__name__)
 
 
-def fingerprinter(
-    kernels: KernelSet[Any], spec: ModelSpec, selection: Selection, ranks: Communicator
-) -> Callable[[Digest], str | None]:
-    """Runs the self-test. All ranks call the result together. It gives None without invariance."""
-    if not kernels.invariant:
-        return lambda digest: None
-    deviation = selftest.deviation(
+def self_test(kernels: KernelSet[Any], spec: ModelSpec) -> str | None:
+    """None if the model's operations give their known answers, and otherwise a digest of the deviation."""
+    return selftest.deviation(
         kernels, mla=spec.uses_mla, experts=spec.uses_experts, fp8=spec.uses_fp8, more=_rarer_operations(spec)
     )
+
+
+def fingerprinter(
+    kernels: KernelSet[Any], spec: ModelSpec, selection: Selection, ranks: Communicator, deviation: str | None
+) -> Callable[[Digest], str | None]:
+    """`deviation` is the self-test's. All ranks call the result together. It gives None without invariance."""
+    if not kernels.invariant:
+        return lambda digest: None
     if deviation is not None:
         logger.warning(
             "This device failed the self-test: it computes other bits than the arithmetic defines. Its "

@@ -44,6 +44,17 @@ class ResetCache:
 
 
 @dataclass(frozen=True, slots=True)
+class SelfCheck:
+    """Digest the weights in memory, between steps. Like a request, it ends in an update or is aborted.
+
+    The update's error is what was found wrong.
+    """
+
+    id: int
+    self_test: bool  # whether to run that too
+
+
+@dataclass(frozen=True, slots=True)
 class StageWeights:
     """Read and check new weights, and write none yet."""
 
@@ -65,4 +76,4 @@ class Release:
 # Each comes in the place of a step, and gets a report.
 WeightOrder = StageWeights | CommitWeights | Release
 Refusable = StageWeights | Release
-Order = Add | Abort | GrammarReady | GrammarSlow | MaskReady | ResetCache | WeightOrder
+Order = Add | Abort | GrammarReady | GrammarSlow | MaskReady | ResetCache | SelfCheck | WeightOrder

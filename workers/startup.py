@@ -1,7 +1,7 @@
 """From a configuration to a runner that is loaded, sized and warm."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ from samebits.workers.execution import memory, warmup
 from samebits.workers.execution.expert_steps import ExpertSteps
 from samebits.workers.execution.lockstep import Lockstep
 from samebits.workers.execution.runner import Runner
-from samebits.workers.fingerprint import fingerprinter
+from samebits.workers.fingerprint import fingerprinter, self_test
 from samebits.workers.grammars import llguidance_version
 from samebits.workers.messages import Checkpoint, EngineInfo
 from samebits.workers.models.caches import build_attention, cache_groups
@@ -44,6 +44,7 @@ class Started(NamedTuple):
     lockstep: Lockstep
     description: ModelDescription
     weights: WeightUpdates
+    passes_self_test: Callable[[], bool]  # whether it gives what it gave at the start
 
 
 @torch.inference_mode(False)  # or the cache could be written only in that mode
@@ -113,9 +114,11 @@ def _start(
     say(
         "Loaded %s on %s: %.2f GiB of weights%s.", config.model, device, model.weight_bytes / memory.GIB, each
     )
+    deviation = None
     if kernels.invariant:
         progress.begin("Running the self-test, and compiling its kernels if they are not cached")
-    fingerprint = fingerprinter(kernels, spec, selection, ranks.everyone)
+        deviation = self_test(kernels, spec)
+    fingerprint = fingerprinter(kernels, spec, selection, ranks.everyone, deviation)
     name = fingerprint(model.digest)
     weights = WeightUpdates(model, partial(whole.open, finite=True), ranks, fingerprint)
     for update in updates[1:] if successor else updates:
@@ -162,7 +165,10 @@ def _start(
         decode_differs=selection.decode_differs,
         llguidance=llguidance_version(),
     )
-    return Started(runner, selection, info, Lockstep(ranks, expert_steps), description, weights)
+    lockstep = Lockstep(ranks, expert_steps)
+    return Started(
+        runner, selection, info, lockstep, description, weights, lambda: self_test(kernels, spec) == deviation
+    )
 
 
 def _capacity(config: EngineConfig, spec: ModelSpec, ranks: Ranks, block_size: int) -> Capacity:

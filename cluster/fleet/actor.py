@@ -51,6 +51,7 @@ class Launch:
     environment: dict[str, str]
     predecessors: list[WorkerLocation]  # on this node
     updates: tuple[Checkpoint, ...] = ()  # of the model's weights, in order
+    self_checks: bool = False
 
 
 class RankActor:
@@ -159,7 +160,9 @@ def _start(launch: Launch, description: "ModelDescription") -> "Engine":
     progress.begin("Importing torch")
     from samebits.workers.engine import Engine  # torch reads the environment, and the front never loads it
 
-    engine = Engine(launch.config, launch.rank_info, launch.updates, description)
+    engine = Engine(
+        launch.config, launch.rank_info, launch.updates, description, self_checks=launch.self_checks
+    )
     if engine.info.device == "cuda":
         # A full collection would walk all of torch's objects, and stall the GPU for dozens of steps.
         gc.collect()

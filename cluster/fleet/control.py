@@ -5,6 +5,7 @@ import logging
 from collections.abc import Collection, Iterable
 from typing import Literal, Protocol
 
+from samebits.cluster.crosscheck.checker import CrossChecker
 from samebits.cluster.fleet.actor import WorkerLocation
 from samebits.cluster.routing.router import Router
 from samebits.errors import RequestError
@@ -48,6 +49,7 @@ class Control:
     def __init__(self, router: Router, fleet: Fleet) -> None:
         self.router = router
         self.fleet = fleet
+        self.cross_checker: CrossChecker | None = None
         self.asleep: Asleep = None
         self.adapter: LoraModule | None = None  # that is served under a name of its own
         self._unadapted = Checkpoint(OWN)  # what unloading it goes back to
@@ -100,6 +102,7 @@ class Control:
             self.router.abort_begun()
         elif mode == "keep":
             self.router.keep_begun()
+        self.router.dispatch()  # which takes the cross-checks off the replicas
 
     async def _sleep(self, level: int, mode: PauseMode) -> None:
         router = self.router
@@ -158,6 +161,7 @@ class Control:
         router = self.router
         router.updating = True
         try:
+            router.dispatch()  # which takes the cross-checks off the replicas
             while not router.quiet:
                 await asyncio.sleep(_POLL_SECONDS)
             router.weights_updated(await self.fleet.update_weights(checkpoint, obsolete))

@@ -36,7 +36,7 @@ class Dispatcher(Protocol):
     def dispatch(self) -> None:
         """A replica has become ready, or has taken steps."""
 
-    def take_over(self, orphans: list[RequestHandle]) -> None:
+    def take_over(self, orphans: list[RequestHandle], *, crashed: bool) -> None:
         """A group has ended, or has been given up."""
 
 
@@ -114,6 +114,10 @@ class Supervisor:
         for group in self._serving():
             group.broadcast(ResetCache())
 
+    def restart(self, rank: int, cause: str) -> None:
+        """A ready replica's group ends, and its requests go on elsewhere."""
+        self._groups[self.replicas[rank].group].dismiss(cause)
+
     def close(self) -> None:
         for keeper in self._keepers:
             keeper.cancel()
@@ -122,8 +126,8 @@ class Supervisor:
 
     async def _keep(self, number: int, dispatcher: Dispatcher) -> None:
         def close_replicas(state: State, cause: str) -> None:
-            members = self._members(number)
-            dispatcher.take_over([handle for replica in members for handle in replica.close(state, cause)])
+            orphans = [handle for replica in self._members(number) for handle in replica.close(state, cause)]
+            dispatcher.take_over(orphans, crashed=not group.dismissed)
 
         troubles = 0
         while True:

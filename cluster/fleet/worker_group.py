@@ -51,6 +51,7 @@ class WorkerGroup:
         self.replicas = replicas
         self.locations: list[WorkerLocation] = []
         self.updates = context.updates  # those that it starts with
+        self.dismissed = False  # the front ended it, so no request is to blame
         self._context = context
         self._replica_size = context.config.tensor_parallel_size
         self._size = len(replicas) * self._replica_size
@@ -111,6 +112,12 @@ class WorkerGroup:
                 reports.append(report)
         self._asking = False
         return reports if len(reports) == len(self.replicas) else None
+
+    def dismiss(self, cause: str) -> None:
+        """Nothing that it says from now on reaches an answer."""
+        if self.serving:
+            self.dismissed = True
+            self._end(cause)
 
     async def ended(self) -> str:
         """The first sign of the end. `cause` may know better."""
@@ -197,7 +204,7 @@ class WorkerGroup:
             )
         config = replace(context.config, device="cpu") if self._on_cpu else context.config
         local = [earlier for earlier in predecessors if earlier.node_id == here.node_id]
-        return Launch(config, rank_info, environment, local, self.updates)
+        return Launch(config, rank_info, environment, local, self.updates, context.options.cross_check > 0)
 
     def _send(self, leader: int, orders: Sequence[Order]) -> None:
         if len(self.replicas) == 1:
@@ -267,7 +274,7 @@ class WorkerGroup:
                 self._end(f"{self._name(rank)} has fallen silent. {remedy}")
             elif self._watchdog.update_stuck(updating=self._asking):
                 self._end(f"A weight update of replica {self.replicas[0].rank} makes no progress. {remedy}")
-            elif self._watchdog.stuck(owing=any(replica.load for replica in self.replicas)):
+            elif self._watchdog.stuck(owing=any(replica.load or replica.jobs for replica in self.replicas)):
                 self._end(f"A step of replica {self.replicas[0].rank} makes no progress. {remedy}")
 
     def _name(self, rank: int) -> str:

@@ -136,7 +136,9 @@ async def version() -> Json:
 
 @routes.get("/cluster")
 async def cluster(request: Request) -> Json:
-    return _frontend(request).router.describe()
+    frontend = _frontend(request)
+    checker = frontend.cross_checker
+    return frontend.router.describe() | {"cross_check": checker.describe() if checker else None}
 
 
 @routes.get("/metrics", response_class=Response)

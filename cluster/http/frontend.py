@@ -15,6 +15,7 @@ from samebits.cluster.http import costs
 from samebits.cluster.http.bodies import Body, ChatBody, CompletionBody, ForModel, TokenizeBody
 from samebits.cluster.http.budget import Account, MemoryBudget
 from samebits.cluster.http.choices import ChatChoices, Choices, CompletionChoices
+from samebits.cluster.http.cross_check_metrics import CrossCheckMetrics
 from samebits.cluster.http.errors import UnknownModelError
 from samebits.cluster.http.exchange import Exchange
 from samebits.cluster.http.metrics import Metrics
@@ -63,9 +64,13 @@ class Frontend:
         self._control = control
         self.base_names = front.served_names(model)
         self.created = int(time.time())
-        self.budget = MemoryBudget(front.max_front_memory)
+        self.budget = budget = MemoryBudget(front.max_front_memory)
+        self.cross_checker = control.cross_checker if control else None
         self.turns = asyncio.Lock()  # see `write_chunks`
         self.metrics = Metrics(router, self.budget, self.base_names[0], log=not front.disable_log_stats)
+        if self.cross_checker:
+            self.cross_checker.free_memory = lambda: budget.limit - budget.used
+            self.metrics.register(CrossCheckMetrics(self.cross_checker, self.base_names[0]))
         # Slow work of each kind queues behind its own kind alone, and never on the event loop.
         self._ordinary = ThreadPoolExecutor(8, "intake")
         self._grammars = ThreadPoolExecutor(4, "intake-grammar")
@@ -168,7 +173,7 @@ class Frontend:
         before = account.size
         await _reserve(account, cost, body)
         choices = self._choices(body, exchange)
-        handle = self.router.submit(answers, body.invariant)
+        handle = self.router.submit(answers, body.invariant, exchange.id)
         handle.on_growth = lambda: _charge_growth(handle, account, before + cost.now())
         try:
             with self.metrics.watch(answers, arrived):

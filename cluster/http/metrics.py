@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
 
 from samebits.cluster.http.budget import MemoryBudget
 from samebits.cluster.requests.answer import Answer
@@ -67,6 +68,9 @@ class Metrics:
         self.pauses = counter("pauses", "Calls of /pause.").labels(model_name)
         updates = counter("weight_updates", "Weight updates that are over.", "outcome")
         self._updates = {why: updates.labels(model_name, why) for why in ("applied", "failed")}
+
+    def register(self, collector: Collector) -> None:
+        self._registry.register(collector)
 
     def count_response(self, status: int) -> None:
         if status in self._refusals:

@@ -38,6 +38,8 @@ def from_keywords(model: str, **keywords: Any) -> Options:
             holders.append(holder(**given, **({"model": model} if holder is EngineConfig else {})))
         except StartupError as error:  # it stops at its first fault
             faults += [str(error), *_faults(holder, given)]
+    if not faults:
+        faults = _conflicts(Options._make(holders))
     if faults:
         first, *others = dict.fromkeys(faults)
         raise StartupError(
@@ -51,6 +53,15 @@ def from_keywords(model: str, **keywords: Any) -> Options:
 def from_flags(args: argparse.Namespace) -> Options:
     ours = {name: value for name, value in vars(args).items() if name in OPTIONS}
     return from_keywords(args.model, **ours, **getattr(args, "vllm", {}))
+
+
+def _conflicts(options: Options) -> list[str]:
+    faults = []
+    if options.fleet.cross_check and not options.engine.invariant:
+        faults.append("--cross-check needs the same bits every time, which --no-invariant gives up.")
+    if options.fleet.cross_check and options.engine.data_parallel_size < 2:
+        faults.append("--cross-check needs a second replica. Set --data-parallel-size to 2 or more.")
+    return faults
 
 
 def _no_such_option(name: str) -> str:

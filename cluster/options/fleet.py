@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 from typing import Literal
 
-from samebits.workers.options import PLAIN_SWITCH, Kind, check_options, option, seconds
+from samebits.workers.options import PLAIN_SWITCH, Kind, check_options, number, option, seconds
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,6 +19,16 @@ class FleetOptions:
         "rank0",
         "Which replica gets an invariant request. `rank0` is the lowest DP rank that is up. `spread` "
         "chooses by load and cached prefix, and changes no answer.",
+    )
+    cross_check: float = option(
+        0,
+        "The share of answers that a second replica recomputes. A replica that gives other bits is restarted.",
+        kind=number("FRACTION", "a number from 0 to 1", lambda share: 0 <= share <= 1),
+    )
+    weight_digest_interval: float = option(
+        60,
+        "With `--cross-check`, how often each replica checks a digest of the weights in its memory.",
+        kind=seconds(least=1),
     )
     share_gpu: bool = option(False, "Put every rank on one GPU, to test a layout.", kind=PLAIN_SWITCH)
     hang_timeout: float = option(

@@ -26,8 +26,11 @@ class GrammarError(AnswerError):
 class RequestHandle:
     """Updates are absorbed as they arrive, so a slow reader gets larger pieces and queues nothing."""
 
-    def __init__(self, answers: list[Answer], rank: int = 0, *, invariant: bool = True) -> None:
+    def __init__(
+        self, answers: list[Answer], rank: int = 0, *, invariant: bool = True, request_id: str = ""
+    ) -> None:
         self.answers = answers
+        self.request_id = request_id  # as its caller knows it
         self.invariant = invariant
         self.rank = self.holder = rank  # the DP ranks that it was sent to first and last
         self.crashes = 0  # of the groups that held it, since its last token

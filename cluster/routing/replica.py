@@ -1,14 +1,14 @@
 """The front's record of one DP rank: its state, and the answers that it owes. It outlasts restarts."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 from samebits.cluster.requests.answer import Answer
 from samebits.cluster.requests.handle import RequestHandle
 from samebits.cluster.routing import wire
-from samebits.workers.messages import EngineStats, Request
+from samebits.workers.messages import EngineStats, Request, Update
 from samebits.workers.orders import Abort, Add, Order
 
 State = Literal["starting", "ready", "restarting", "failed"]
@@ -23,6 +23,15 @@ class Worker:
     gpu: str | None
     threads: int
     weight_bytes: int
+
+
+class Listener(Protocol):
+    """Hears the updates that one replica sends under one id."""
+
+    def hear(self, update: Update) -> None: ...
+
+    def end(self) -> None:
+        """The request has finished, was aborted, or was lost with the replica."""
 
 
 class Replica:
@@ -41,6 +50,8 @@ class Replica:
         self.requests_served = self.restarts = 0
         # By request id: a handle, and which of its answers.
         self._owed: dict[int, tuple[RequestHandle, int]] = {}
+        self._listeners: dict[int, Listener] = {}  # by request id
+        self.jobs: set[int] = set()  # the ids of the front's own work, which is owed to nobody
 
     @property
     def load(self) -> int:
@@ -63,34 +74,52 @@ class Replica:
         self.stage = ""
         orphans = self.handles
         self._owed.clear()
+        self._stop_listening(*self._listeners)
         return orphans
 
     def progressed(self, stage: str) -> None:
         self.stage, self.progressed_at = stage, time.monotonic()
 
-    def submit(self, handle: RequestHandle) -> None:
+    def submit(self, handle: RequestHandle, listeners: Mapping[int, Listener] | None = None) -> None:
         unfinished = handle.unfinished()
         self._send([Add(_remainder(answer)) for _, answer in unfinished])
         for index, answer in unfinished:
             self._owed[answer.request.id] = handle, index
+        self._listeners.update(listeners or {})
         self.requests_served += 1
         handle.sent_to(self.rank)
 
     def abort(self, handle: RequestHandle) -> None:
         if ids := [answer.request.id for answer in handle.answers if self._owed.pop(answer.request.id, None)]:
             self._send([Abort(each) for each in ids])
+            self._stop_listening(*ids)
+
+    def start_job(self, job_id: int, order: Order, listener: Listener) -> None:
+        self._send([order])
+        self.jobs.add(job_id)
+        self._listeners[job_id] = listener
+
+    def abort_jobs(self) -> None:
+        if self.jobs:
+            self._send([Abort(each) for each in self.jobs])
+            self._stop_listening(*self.jobs)
 
     def absorb(self, step: wire.Step) -> None:
         self.stats, self.worked_at = step.stats, time.monotonic()
         stopped_here = []
         for update in step.updates:
+            if update.id in self._listeners:
+                self._listeners[update.id].hear(update)
+                if update.finish_reason is not None:
+                    self._stop_listening(update.id)
             if (owed := self._owed.get(update.id)) is None:
-                continue  # it crossed with an abort
+                continue  # it is a job's, or crossed with an abort
             handle, index = owed
             if handle.absorb(index, update):
                 del self._owed[update.id]
                 if update.finish_reason is None:
                     stopped_here.append(Abort(update.id))
+                    self._stop_listening(update.id)
         if stopped_here:
             self._send(stopped_here)
 
@@ -106,6 +135,12 @@ class Replica:
             "stats": self.stats and asdict(self.stats),
             "workers": list(map(asdict, self.workers)),
         }
+
+    def _stop_listening(self, *ids: int) -> None:
+        for each in ids:
+            self.jobs.discard(each)
+            if (listener := self._listeners.pop(each, None)) is not None:
+                listener.end()
 
 
 def _remainder(answer: Answer) -> Request:

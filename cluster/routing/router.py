@@ -6,13 +6,13 @@ import logging
 import time
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol
 
 from samebits.cluster.options.fleet import FleetOptions
 from samebits.cluster.requests.answer import Answer
 from samebits.cluster.requests.handle import RequestHandle, UnavailableError
 from samebits.cluster.routing.balance import Affinity, least_loaded
-from samebits.cluster.routing.replica import Replica
+from samebits.cluster.routing.replica import Listener, Replica
 from samebits.errors import RequestError
 from samebits.workers.messages import EngineInfo, EngineStats, Update
 
@@ -21,6 +21,14 @@ logger = logging.getLogger(__name__)
 _SHUTTING_DOWN = "The server is shutting down."
 _ABORTED = "A pause aborted this request before its prompt was scored. Send it again."
 _POISON = "A worker died or hung twice at the same point of this request, so it is not tried again."
+
+
+class Observer(Protocol):
+    def placing(self, handle: RequestHandle, replica: Replica) -> dict[int, Listener]:
+        """The handle is about to be sent there. Returns a listener for any of its requests' ids."""
+
+    def dispatched(self) -> None:
+        """Anything may have changed: a replica's state or load, the weights, or what is held back."""
 
 
 class Router:
@@ -33,10 +41,11 @@ class Router:
         self.failovers = 0
         self.paused = self.updating = self.asleep = False  # each holds back the handles that are not begun
         self.fatal_error: str | None = None  # why no replica will ever serve again
-        self._replicas = replicas
+        self.observer: Observer | None = None
+        self.replicas = replicas
         self._options = options
         self._affinity = Affinity(info.block_size) if caching and len(replicas) > 1 else None
-        self._closing = False
+        self.closing = False
         self._keeping = False  # the begun handles are held back too, until none of those three holds
         self._woken_at = 0.0
         self._spare_ids = itertools.count(-1, -1)
@@ -46,7 +55,9 @@ class Router:
         self._isolated: RequestHandle | None = None
         self._emptied, self._given_up = asyncio.Event(), asyncio.Event()
 
-    def submit(self, answers: list[Answer], invariant: bool | None) -> RequestHandle:
+    def submit(
+        self, answers: list[Answer], invariant: bool | None, request_id: str | None = None
+    ) -> RequestHandle:
         """Every handle must be released. An `invariant` of None is the cluster's own mode."""
         if invariant and self.info.fingerprint is None:
             raise RequestError(
@@ -54,10 +65,12 @@ class Router:
                 "Leave `invariant` out, or start the server without that flag.",
                 "invariant",
             )
-        if self._closing or self.fatal_error:
+        if self.closing or self.fatal_error:
             raise UnavailableError(self.fatal_error or _SHUTTING_DOWN)
         handle = RequestHandle(
-            answers, invariant=invariant is not False and self.info.fingerprint is not None
+            answers,
+            invariant=invariant is not False and self.info.fingerprint is not None,
+            request_id=request_id or str(answers[0].request.id),
         )
         self._unreleased.add(handle)
         self._waiting[handle] = None
@@ -74,17 +87,17 @@ class Router:
         self._stop_waiting(handle)
         if handle.unfinished():
             handle.fail(UnavailableError("The request was aborted."))
-            self._replicas[handle.holder].abort(handle)
+            self.replicas[handle.holder].abort(handle)
             self.dispatch()
         if not self._unreleased:
             self._emptied.set()
 
     def check_health(self) -> None:
         """Raises unless a request can be served now."""
-        if self._closing:
+        if self.closing:
             raise UnavailableError(_SHUTTING_DOWN)
-        if not self._ready():
-            first = self._replicas[0]
+        if not self.ready():
+            first = self.replicas[0]
             raise UnavailableError(f"{first.failure} {first.stage}".rstrip())
 
     def describe(self) -> dict[str, Any]:
@@ -93,36 +106,47 @@ class Router:
             "failovers": self.failovers,
             "paused": self.paused,
             "system_fingerprint": self.info.fingerprint,
-            "replicas": [replica.describe() for replica in self._replicas],
+            "replicas": [replica.describe() for replica in self.replicas],
         }
 
     def stats(self) -> dict[int, EngineStats]:
-        return {replica.rank: replica.stats for replica in self._replicas if replica.stats is not None}
+        return {replica.rank: replica.stats for replica in self.replicas if replica.stats is not None}
+
+    def ready(self) -> list[Replica]:
+        return [replica for replica in self.replicas if replica.state == "ready"]
+
+    def spare_id(self) -> int:
+        """One that no other request has."""
+        return next(self._spare_ids)
+
+    @property
+    def holding(self) -> bool:
+        return self.paused or self.updating or self.asleep
 
     @property
     def restarts(self) -> int:
-        return sum(replica.restarts for replica in self._replicas)
+        return sum(replica.restarts for replica in self.replicas)
 
     @property
     def recovering(self) -> bool:
         """Whether no replica is up, and one is still to come."""
-        return not (self._ready() or self.fatal_error or self._closing)
+        return not (self.ready() or self.fatal_error or self.closing)
 
     @property
     def quiet(self) -> bool:
         """Whether no answer is begun and unfinished, unless it is kept. One in a failover counts."""
         failing_over = not self._keeping and any(handle.begun for handle in self._waiting)
-        return not failing_over and not any(each.load for each in self._replicas)
+        return not failing_over and not any(each.load for each in self.replicas)
 
     def keep_begun(self) -> None:
         """During a pause. They leave their replicas, and later go on as they would after a failover."""
         self._keeping, self._isolated = True, None
-        running = [handle for replica in self._replicas for handle in replica.handles]
+        running = [handle for replica in self.replicas for handle in replica.handles]
         for handle in running:
-            self._replicas[handle.holder].abort(handle)
+            self.replicas[handle.holder].abort(handle)
             for _, answer in handle.unfinished():
                 # Updates under the old id may still be on their way, and must not be taken for later tokens.
-                answer.request = replace(answer.request, id=next(self._spare_ids))
+                answer.request = replace(answer.request, id=self.spare_id())
         kept = [handle for handle in running if not handle.over]
         self._waiting = dict.fromkeys(kept) | self._waiting
         for handle in kept:
@@ -143,14 +167,14 @@ class Router:
         """Their answers end with the tokens that they have."""
         for handle in [handle for handle in self._unreleased if handle.begun]:
             self._stop_waiting(handle)
-            self._replicas[handle.holder].abort(handle)
+            self.replicas[handle.holder].abort(handle)
             for index, answer in handle.unfinished():
                 if answer.request.sampling.prompt_logprobs is not None and not answer.token_ids:
                     handle.fail(UnavailableError(_ABORTED))
                 handle.absorb(index, Update(answer.request.id, finish_reason="abort"))
 
     def forget_prefixes(self) -> None:
-        for replica in self._replicas:
+        for replica in self.replicas:
             if self._affinity:
                 self._affinity.forget(replica.rank)
 
@@ -160,7 +184,7 @@ class Router:
 
     async def drain(self) -> None:
         """Refuses new requests, and waits for the open ones for up to `drain_timeout`."""
-        self._closing, self.paused = True, False
+        self.closing, self.paused = True, False
         if self.asleep and self.quiet:  # the trainer has the memory that an answer would need
             self._fail_all(_SHUTTING_DOWN)
         self.dispatch()
@@ -172,16 +196,21 @@ class Router:
                 await asyncio.wait_for(self._emptied.wait(), limit)
 
     def close(self) -> None:
-        self._closing = True
-        for replica in self._replicas:
+        self.closing = True
+        for replica in self.replicas:
             replica.close("failed", _SHUTTING_DOWN)
         self._fail_all(_SHUTTING_DOWN)
 
     def dispatch(self) -> None:
         """Sends on the waiting handles, in order, while there is a replica for the first."""
-        holding = self.paused or self.updating or self.asleep
+        self._send_waiting()
+        if self.observer:
+            self.observer.dispatched()
+
+    def _send_waiting(self) -> None:
+        holding = self.holding
         self._keeping &= holding
-        while self._waiting and (ready := self._ready()) and not self._isolating():
+        while self._waiting and (ready := self.ready()) and not self._isolating():
             handle = next(iter(self._waiting))
             if holding and (self._keeping or not handle.begun):
                 return
@@ -197,13 +226,14 @@ class Router:
                 if answer.finish_reason is None and not answer.token_ids:
                     answer.fingerprint = self.info.fingerprint
             try:
-                replica.submit(handle)
+                replica.submit(handle, self.observer and self.observer.placing(handle, replica))
             except (TypeError, ValueError, OverflowError) as error:
                 handle.fail(RequestError(f"The request holds a value that cannot be used: {error}"))
 
-    def take_over(self, orphans: list[RequestHandle]) -> None:
+    def take_over(self, orphans: list[RequestHandle], *, crashed: bool = True) -> None:
         """The handles of a group that has ended go on from their next tokens, ahead of all others."""
-        self._blame(orphans)
+        if crashed:
+            self._blame(orphans)
         if self._isolated in orphans:
             self._isolated = None
         orphans = [handle for handle in orphans if not handle.over]
@@ -211,11 +241,11 @@ class Router:
         self._waiting = dict.fromkeys(orphans) | self._waiting
         for handle in orphans:
             self._set_deadline(handle)
-        for replica in self._replicas:
+        for replica in self.replicas:
             if self._affinity and replica.state != "ready":
                 self._affinity.forget(replica.rank)
-        if all(replica.state == "failed" for replica in self._replicas):
-            self.fatal_error = self._replicas[0].failure
+        if all(replica.state == "failed" for replica in self.replicas):
+            self.fatal_error = self.replicas[0].failure
             self._fail_all(self.fatal_error)
             self._given_up.set()
         self.dispatch()
@@ -225,15 +255,12 @@ class Router:
         unproven = [handle for handle in orphans if handle.unproven]
         for handle in unproven if len(unproven) == 1 else []:
             # A holder that has not worked since the last crash may have been lost in the same event.
-            if handle.crashes and self._replicas[handle.holder].worked_at > handle.crashed_at:
+            if handle.crashes and self.replicas[handle.holder].worked_at > handle.crashed_at:
                 logger.error("A request has brought down its replica twice, and is failed.")
                 for index, answer in handle.unfinished():
                     handle.absorb(index, Update(answer.request.id, finish_reason="error", error=_POISON))
         for handle in orphans:
             handle.crashes, handle.crashed_at = handle.crashes + 1, time.monotonic()
-
-    def _ready(self) -> list[Replica]:
-        return [replica for replica in self._replicas if replica.state == "ready"]
 
     def _choose(self, ready: list[Replica], handle: RequestHandle) -> Replica:
         if handle.invariant and self._options.invariant_routing == "rank0":
@@ -253,14 +280,14 @@ class Router:
 
     def _expire(self, handle: RequestHandle) -> None:
         """Only time awake counts in which no replica is up, and none comes further in loading."""
-        since = max(self._woken_at, *(max(each.lost_at, each.progressed_at) for each in self._replicas))
+        since = max(self._woken_at, *(max(each.lost_at, each.progressed_at) for each in self.replicas))
         outage = time.monotonic() - since
-        if (left := 1 if self._ready() or self.asleep else self._options.replica_wait - outage) > 0:
+        if (left := 1 if self.ready() or self.asleep else self._options.replica_wait - outage) > 0:
             self._waiting[handle] = asyncio.get_running_loop().call_later(left, self._expire, handle)
             return
         self._stop_waiting(handle)
         waited = f"No replica came back or made progress within {self._options.replica_wait:g} s."
-        handle.fail(UnavailableError(f"{self._replicas[0].failure} {waited} Try again later."))
+        handle.fail(UnavailableError(f"{self.replicas[0].failure} {waited} Try again later."))
 
     def _stop_waiting(self, handle: RequestHandle) -> None:
         if (deadline := self._waiting.pop(handle, None)) is not None:
