@@ -1,6 +1,7 @@
 """Mixed requests, disconnects, bad input and random kills: `python -m tests.support.soak --minutes 20`.
 
 `--faults 300` runs until so many kills and stops instead. Meanwhile a trainer pauses and updates it.
+With `--cross-check 1`, replicas recompute every answer, and any alarm is a failure.
 
 The seed fixes each client's requests and the series of faults. When they meet is up to the machine.
 """
@@ -140,19 +141,20 @@ def _expected(server, bodies, versions):
 
 
 def _settled(server):
-    replicas = server.replicas()
+    cluster = server.http.get("/cluster").json()
+    replicas = cluster["replicas"]
     idle = all(
         not (each["open_answers"] or each["stats"]["running"] or each["stats"]["waiting"])
         for each in replicas
     )
-    return idle and replicas
+    return idle and not (cluster["cross_check"] or {}).get("pending") and replicas
 
 
 def _resident_mib(server):
     return round(max(psutil.Process(worker["pid"]).memory_info().rss for worker in server.workers()) / 2**20)
 
 
-def soak(seconds, seed, environment=None, *, most_faults=math.inf, layout="dp"):
+def soak(seconds, seed, environment=None, *, most_faults=math.inf, layout="dp", cross_check=0):
     """Returns the figures, and what is wrong with them."""
     rng, over = random.Random(seed), threading.Event()
     with (
@@ -161,6 +163,7 @@ def soak(seconds, seed, environment=None, *, most_faults=math.inf, layout="dp"):
             first := with_tokenizer(EXPERTS, Path(folder, "first")),
             *FLAGS,
             *LAYOUTS[layout],
+            *(["--cross-check", str(cross_check), "--weight-digest-interval", "2"] if cross_check else []),
             environment=environment,
         ) as server,
     ):
@@ -196,11 +199,20 @@ def soak(seconds, seed, environment=None, *, most_faults=math.inf, layout="dp"):
             "front's open files, likewise": [early[1], late[1]],
             "worker MiB, at the start and at the end": [workers_before, _resident_mib(server)],
         }
+        if found := server.http.get("/cluster").json()["cross_check"]:
+            figures |= {
+                "cross-checks": found["outcomes"],
+                "cross-checked rows": found["rows"],
+                "digests": sum(found["digests"]),
+                "false alarms": found["mismatches"] + found["faults"],
+            }
     wrong = [
         name
         for name in ("lost", "different", "blocks held", "unasked restarts", "tracebacks")
         if figures[name]
     ]
+    if figures.get("false alarms"):
+        wrong.append("false alarms")
     if late[0] - early[0] > _ALLOWED_GROWTH_MIB or late[1] - early[1] > 2 * CLIENTS:
         wrong.append("the front grows")
     return figures, wrong
@@ -211,9 +223,12 @@ if __name__ == "__main__":
     parser.add_argument("--minutes", type=float, default=20)
     parser.add_argument("--faults", type=int, help="end after so many kills and stops, and not by the clock")
     parser.add_argument("--layout", choices=LAYOUTS, default="dp")
+    parser.add_argument("--cross-check", type=float, default=0, metavar="FRACTION")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     seconds, most = (math.inf, arguments.faults) if arguments.faults else (arguments.minutes * 60, math.inf)
-    figures, wrong = soak(seconds, arguments.seed, most_faults=most, layout=arguments.layout)
+    figures, wrong = soak(
+        seconds, arguments.seed, most_faults=most, layout=arguments.layout, cross_check=arguments.cross_check
+    )
     print(json.dumps(figures, indent=2))
     sys.exit(f"Failed: {', '.join(wrong)}." if wrong else None)
