@@ -27,7 +27,7 @@ def self_test(kernels: KernelSet[Any], spec: ModelSpec) -> str | None:
 def fingerprinter(
     kernels: KernelSet[Any], spec: ModelSpec, selection: Selection, ranks: Communicator, deviation: str | None
 ) -> Callable[[Digest], str | None]:
-    """`deviation` is the self-test's. All ranks call the result together. It gives None without invariance."""
+    """`deviation` is the self-test's. All ranks call the result together. It is None without invariance."""
     if not kernels.invariant:
         return lambda digest: None
     if deviation is not None:

@@ -1,4 +1,4 @@
-"""A live replica's checks of itself: its weights' digest, and perhaps the self-test, a little in each step."""
+"""A live replica's checks of itself, a little in each step: its weights' digest, and the self-test."""
 
 from collections.abc import Callable, Iterator
 

@@ -140,7 +140,7 @@ class CrossChecker:
     async def _check(self, stretch: Stretch, checker: Run) -> None:
         outcomes = self.findings.outcomes
         try:
-            # No client can know this salt, so the check neither reads their cached blocks nor leaves them any.
+            # No client can know this salt, so the check shares no cached block with one.
             recomputed = await self._jobs.recompute(checker, stretch, f"{stretch.draw:x}", INT64_MAX)
             if recomputed is None:
                 outcomes[

@@ -1,4 +1,4 @@
-"""Work that the front asks of a replica for itself. It is no part of a replica's load, and nothing waits for it."""
+"""Work that the front asks of a replica for itself. It counts as no load, and nothing waits for it."""
 
 import asyncio
 from collections.abc import Callable

@@ -22,7 +22,7 @@ class FleetOptions:
     )
     cross_check: float = option(
         0,
-        "The share of answers that a second replica recomputes. A replica that gives other bits is restarted.",
+        "The share of answers that a second replica recomputes. A replica at fault is restarted.",
         kind=number("FRACTION", "a number from 0 to 1", lambda share: 0 <= share <= 1),
     )
     weight_digest_interval: float = option(
