@@ -143,9 +143,8 @@ class CrossChecker:
             # No client can know this salt, so the check shares no cached block with one.
             recomputed = await self._jobs.recompute(checker, stretch, f"{stretch.draw:x}", INT64_MAX)
             if recomputed is None:
-                outcomes[
-                    "failed" if stretch.fingerprint == self._router.info.fingerprint else "outdated"
-                ] += 1
+                current = stretch.fingerprint == self._router.info.fingerprint
+                outcomes["failed" if current else "outdated"] += 1
             elif recomputed.error and stretch.sampling.grammar is not None:
                 outcomes["failed"] += 1  # llguidance's limits are no part of the promise
             elif recomputed.agrees_with(stretch.transcript):

@@ -226,7 +226,7 @@ class Router:
                 if answer.finish_reason is None and not answer.token_ids:
                     answer.fingerprint = self.info.fingerprint
             try:
-                replica.submit(handle, self.observer and self.observer.placing(handle, replica))
+                replica.submit(handle, self.observer.placing(handle, replica) if self.observer else None)
             except (TypeError, ValueError, OverflowError) as error:
                 handle.fail(RequestError(f"The request holds a value that cannot be used: {error}"))
 

@@ -72,6 +72,12 @@ def test_without_a_flip_every_kind_of_answer_matches(three):
     assert (findings(three)["outcomes"], restarts(three)) == (expected, restarted)
 
 
+def test_a_check_costs_the_rows_that_its_answer_did(three):
+    before = findings(three)["rows"]
+    usage = three.complete(**EXPOSED)["usage"]
+    assert findings(three)["rows"] - before == usage["total_tokens"] - 1  # the last token is never an input
+
+
 def test_a_third_replica_finds_the_one_that_answered_wrongly(three):
     right, undisturbed = read(three, EXPOSED), read(three, BYSTANDER)
     before, bystander = findings(three), Stream()
@@ -88,14 +94,15 @@ def test_a_third_replica_finds_the_one_that_answered_wrongly(three):
     found = findings(three)
     [mismatch], [fault] = found["mismatches"], found["faults"]
     assert (mismatch["answered_by"], mismatch["at_fault"]) == (0, [0])
-    assert mismatch["request_id"] == response["id"]
+    request_id = response["id"].removeprefix("cmpl-")
+    assert mismatch["request_id"] == request_id
     assert (fault["replica"], fault["evidence"]) == (0, "third_replica")
     assert restarts(three) == [1, 0, 0]
     assert metric(three, "samebits:replica_faults_total") == 1
     assert metric(three, "samebits:replica_faults_total", engine="0", evidence="third_replica") == 1
-    assert metric(three, "samebits:cross_check_mismatch_info", request_id=response["id"], at_fault="0") == 1
+    assert metric(three, "samebits:cross_check_mismatch_info", request_id=request_id, at_fault="0") == 1
     [line] = [line for line in three.log.splitlines() if "Replica 0 computes wrong bits." in line]
-    assert response["id"] in line
+    assert request_id in line
 
     again = read(three, EXPOSED)
     assert (again.choices, again.rank) == (right.choices, 0)
