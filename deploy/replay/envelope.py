@@ -16,6 +16,11 @@ def check_envelope(line: Line) -> Verdict:
         return MATCH
     if "request" in stamp and (verdict := _check_names(line)) != MATCH:
         return verdict
+    if line.record.get("error"):
+        return mismatch("It has both an answer and an error.")
+    samples = [each.sampling.choice for each in receipts]
+    if samples[1:] and samples != [index % (max(samples) + 1) for index in range(len(samples))]:
+        return mismatch(f"Its choices are out of order: their receipts are of the samples {shown(samples)}.")
     prompt = sum(len(each.prompt_token_ids) for each in receipts if each.sampling.choice == 0)
     answer = sum(len(each.token_ids) for each in receipts)
     usage = {"prompt_tokens": prompt, "completion_tokens": answer, "total_tokens": prompt + answer}
@@ -34,8 +39,9 @@ def check_envelope(line: Line) -> Verdict:
                 ((), line.response, {"system_fingerprint": spans[0]["system_fingerprint"]}),
                 (("samebits",), stamp, {"fingerprint": spans[0]["system_fingerprint"]}),
             ]
-    if "delta" not in line.entries[0].choice:  # a chunk's usage covers the choices of other chunks too
+    if not line.is_delta(0):  # a chunk's usage covers the choices of other chunks too
         claims.append((("usage",), line.response.get("usage"), usage))
+    claims.append((("response",), line.record.get("response"), {"status_code": 200}))
     if len(receipts) > 1:
         claims += [((), entry.choice, {"index": index}) for index, entry in enumerate(line.entries)]
     for path, given, expected in claims:

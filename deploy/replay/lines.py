@@ -41,6 +41,7 @@ _ALONE = "the text, since the receipt stands alone"
 _CHUNK = "all but the receipt, since the line is one chunk of a stream"
 _NO_TOKENIZER = "the text, the finish reason and the tokens' names, since this replay has no tokenizer"
 _NO_TEXT = "the text, which is empty, as from a server without a tokenizer"
+_HAD_NO_TOKENIZER = "The file says that its batch had no tokenizer. If so, give --skip-tokenizer-init."
 _NO_PARSER = "the message, which needs the server's --reasoning-parser and --tool-call-parser"
 
 
@@ -105,17 +106,17 @@ class LineChecker:
         self, line: Line, index: int, receipt: Receipt, update: Update, asked: Asked | None
     ) -> Verdict:
         choice, header = line.entries[index].choice, line.response
-        if asked is None and (not choice or "delta" in choice):
+        if asked is None and (not choice or line.is_delta(index)):
             return match_but(_CHUNK if choice else _ALONE)
         parsers = parsers_of(line, receipt, self._front.reasoning_parser, self._front.tool_call_parser)
         if isinstance(parsers, Verdict):
             return parsers
         if index:  # only the first choice writes the top of a response
             header = {"object": header.get("object")}
-        had_none = line.settings.get("skip_tokenizer_init") or (
-            receipt.source is not None and receipt.source.tokenizer_sha256 is None
-        )
-        own = self._host.intake.tokenizer
+        source, own = receipt.source, self._host.intake.tokenizer
+        had_none = source.tokenizer_sha256 is None if source else line.settings.get("skip_tokenizer_init")
+        if asked and had_none and own:  # the file under audit must not excuse its own texts
+            return unchecked(_HAD_NO_TOKENIZER)
         tokenizer = None if had_none and not receipt.stop_strings else own
         eos = self._host.info.eos_token_ids
         possible = partial(

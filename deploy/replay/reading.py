@@ -11,6 +11,10 @@ from samebits.deploy.replay.verdicts import Verdict, damaged, unchecked
 NO_RECEIPT = unchecked(
     "This answer has no receipt. Ask with `return_receipt`, or run-batch's --return-receipts."
 )
+# Checking one of them would vouch for the other.
+_SEVERAL_FORMS = unchecked(
+    "The file is damaged. This line is more than one of a receipt, a response and a batch's answer."
+)
 
 
 class Entry(NamedTuple):
@@ -45,14 +49,22 @@ class Line:
     def settings(self) -> Json:
         return _object(self.stamp.get("settings"))
 
+    def is_delta(self, index: int) -> bool:
+        """Whether that choice is a piece of a streamed chat, and has no whole answer to check."""
+        fields = self.entries[index].choice.keys()
+        return self.custom_id is None and "delta" in fields and fields.isdisjoint(("text", "message"))
+
 
 def read_line(number: int, found: Json | Unreadable) -> Line:
     place = f"line {number}"
     if isinstance(found, Unreadable):
         return Line(number, [Entry(place, unchecked(f"The file is damaged. {found.message}"))])
+    body = _object(_object(found.get("response")).get("body"))
+    if sum((serialization.FORMAT_KEY in found, "choices" in found, "choices" in body)) > 1:
+        return Line(number, [Entry(place, _SEVERAL_FORMS)], found)
     if serialization.FORMAT_KEY in found:
         return Line(number, [Entry(place, _receipt(found))])
-    response = found if "choices" in found else _object(_object(found.get("response")).get("body"))
+    response = found if "choices" in found else body
     if isinstance(choices := response.get("choices"), list) and choices:
         entries = [
             _of_choice(f"{place}, choice {index}" if len(choices) > 1 else place, _object(choice))

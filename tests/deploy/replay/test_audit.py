@@ -76,6 +76,9 @@ def test_each_edit_fails_and_names_its_line_and_field(batch):
         (edit("plain", "response", "body", "usage", "completion_tokens", to=60), "`usage.completion_tokens`"),
         (edit("plain", "response", "body", "system_fingerprint", to="fp_1"), "`system_fingerprint`"),
         (edit("plain", "samebits", "seed", to=1), "`samebits.seed`"),
+        (edit("plain", *CHOICE, to=lambda x: x | {"text": " Berlin.", "delta": None}), "`text` differs"),
+        (edit("plain", "response", "status_code", to=500), "`response.status_code`"),
+        (edit("plain", "error", to={"code": "server_error"}), "both an answer and an error"),
         (edit("plain", "custom_id", to="seeded"), "not written for the `custom_id` 'seeded'"),
         (edit("plain", "response", to=line_of(batch, "seeded")["response"]), "not written for"),
     ]
@@ -83,6 +86,34 @@ def test_each_edit_fails_and_names_its_line_and_field(batch):
     for number, (line, (_, message)) in enumerate(zip(said, edits, strict=True), 1):
         assert line.startswith(f"line {number}: mismatch. ") and message in line
     assert (status, summary) == (1, f"0 matched, {len(edits)} differed, 0 unchecked.")
+
+
+def test_choices_that_changed_places_fail(batch):
+    line = line_of(batch, "several")
+    first, second, *_ = choices = at(line, *CHOICE[:-1])
+    choices[:2] = second | {"index": 0}, first | {"index": 1}
+    status, [said, _], _ = replay(batch.model, [line])
+    assert status == 1 and "line 1" in said and "out of order" in said
+
+
+def test_a_true_copy_does_not_vouch_for_an_edited_answer(batch):
+    true = at(line_of(batch, "plain"), *CHOICE)
+    edited = changed(batch, "plain", *CHOICE, "text", to=" Berlin.")
+    status, [*said, summary], _ = replay(
+        batch.model, [edited | {"choices": [true]}, edited | true["receipt"]]
+    )
+    assert (status, summary) == (2, "0 matched, 0 differed, 2 unchecked.")
+    assert all("more than one of" in line for line in said)
+
+
+def test_a_file_cannot_excuse_its_blank_texts(batch, tmp_path):
+    line = changed(batch, "seeded", *CHOICE, "text", to="")
+    line["samebits"]["settings"]["skip_tokenizer_init"] = True
+    source = saved([each for each in read(batch.input) if each["custom_id"] == "seeded"], tmp_path / "in")
+    assert replay(batch.model, [line]).status == 1
+    at(line, *CHOICE, "receipt", "samebits_source")["tokenizer_sha256"] = None
+    status, [said, _], _ = replay(batch.model, [line], "--input", source)
+    assert status == 2 and "--skip-tokenizer-init" in said
 
 
 def test_input_finds_answers_that_are_swapped_deleted_repeated_or_for_another_request(batch, tmp_path):
