@@ -28,7 +28,7 @@ class Arbiter:
         self._rest_until = 0.0
 
     async def settle(self, stretch: Stretch, checker: Run, recomputed: Transcript) -> None:
-        author, choice, difference = stretch.author, stretch.sampling.choice, stretch.difference(recomputed)
+        author, choice, difference = stretch.author, stretch.index, stretch.difference(recomputed)
         what = (
             f"Replica {checker.rank} does not reproduce what replica {author.rank} gave for choice {choice} "
             f"of the request {stretch.request_id}. {difference}"

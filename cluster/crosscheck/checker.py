@@ -64,13 +64,11 @@ class CrossChecker:
 
     def placing(self, handle: RequestHandle, replica: Replica) -> dict[int, Listener]:
         listeners: dict[int, Listener] = {}
-        for _, answer in handle.unfinished():
+        for index, answer in handle.unfinished():
             if (draw := self._draw(answer.request)) < self._options.cross_check * 256**_DRAW_BYTES:
                 # A small error seldom changes a token, and nearly always a logprob.
                 answer.request = replace(answer.request, sampling=scored(answer.request.sampling))
-                listeners[answer.request.id] = self._record(
-                    handle, answer.request, answer.token_ids[:], replica, draw
-                )
+                listeners[answer.request.id] = self._record(handle, index, replica, draw)
         return listeners
 
     def dispatched(self) -> None:
@@ -105,15 +103,15 @@ class CrossChecker:
         name = b"%d %d" % (request.id if request.parent is None else request.parent, id(request.prompt))
         return int.from_bytes(hashlib.blake2b(name, digest_size=_DRAW_BYTES, key=self._key).digest())
 
-    def _record(
-        self, handle: RequestHandle, request: Request, answered: "array[int]", replica: Replica, draw: int
-    ) -> _Recording:
+    def _record(self, handle: RequestHandle, index: int, replica: Replica, draw: int) -> _Recording:
+        request, answered = handle.answers[index].request, handle.answers[index].token_ids[:]
         author, fingerprint, transcript = Run.of(replica), self._router.info.fingerprint, Transcript()
 
         def end() -> None:
             if transcript.token_ids or transcript.scored_prompt:
                 stretch = Stretch(
                     request_id=handle.request_id,
+                    index=index,
                     author=author,
                     fingerprint=fingerprint,
                     draw=draw,

@@ -9,6 +9,8 @@ from samebits.cluster.routing.router import Router
 from samebits.workers.messages import Update
 from samebits.workers.orders import Add, SelfCheck
 
+PATIENCE_SECONDS = 5.0  # behind all requests. Without a limit, a replica with a queue would check nothing
+
 
 class _Job:
     def __init__(self) -> None:
@@ -44,7 +46,7 @@ class Jobs:
             self._released.set()
             return
         for replica in self._router.replicas:
-            replica.abort_jobs()
+            replica.abort_jobs(*replica.jobs)
 
     async def recompute(
         self, run: Run, stretch: Stretch, cache_salt: str, priority: int
@@ -55,7 +57,12 @@ class Jobs:
             current = stretch.fingerprint == self._router.info.fingerprint
             return Add(stretch.request(job_id, cache_salt, priority)) if current else None
 
-        if (recomputed := await self._run(run, order)) is not None:
+        try:
+            async with asyncio.timeout(PATIENCE_SECONDS if priority > 0 else None):
+                recomputed = await self._run(run, order)
+        except TimeoutError:
+            return await self.recompute(run, stretch, cache_salt, 0)
+        if recomputed is not None:
             self._findings.rows += stretch.rows(recomputed)
         return recomputed
 
@@ -75,6 +82,9 @@ class Jobs:
                 return None
             run.replica.start_job(job_id, order, job)
             del order  # as lists, its tokens take ten times what the backlog counts
-            await job.ended.wait()
+            try:
+                await job.ended.wait()
+            finally:
+                run.replica.abort_jobs(job_id)
             if job.finished:
                 return job.transcript

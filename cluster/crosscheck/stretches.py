@@ -61,6 +61,7 @@ class Stretch:
     """A failover or a pause that keeps an answer ends one stretch of it, and the next begins."""
 
     request_id: str
+    index: int  # among the response's choices
     author: Run
     fingerprint: str | None
     draw: int  # the random number that chose its prompt

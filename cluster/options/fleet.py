@@ -4,6 +4,7 @@ import os
 from dataclasses import dataclass
 from typing import Literal
 
+from samebits.errors import StartupError
 from samebits.workers.options import PLAIN_SWITCH, Kind, check_options, number, option, seconds
 
 
@@ -22,7 +23,7 @@ class FleetOptions:
     )
     cross_check: float = option(
         0,
-        "The share of answers that a second replica recomputes. A replica at fault is restarted.",
+        "The share of a server's answers that a second replica recomputes. A replica at fault is restarted.",
         kind=number("FRACTION", "a number from 0 to 1", lambda share: 0 <= share <= 1),
     )
     weight_digest_interval: float = option(
@@ -54,3 +55,10 @@ class FleetOptions:
 
     def __post_init__(self) -> None:
         check_options(self)
+
+    def refuse_cross_check(self) -> None:
+        """A job would keep answers that a later check finds wrong, and end before the last check."""
+        if self.cross_check:
+            raise StartupError(
+                "--cross-check is for servers. To check a job, ask for receipts and run `samebits replay`."
+            )

@@ -99,10 +99,10 @@ class Replica:
         self.jobs.add(job_id)
         self._listeners[job_id] = listener
 
-    def abort_jobs(self) -> None:
-        if self.jobs:
-            self._send([Abort(each) for each in self.jobs])
-            self._stop_listening(*self.jobs)
+    def abort_jobs(self, *ids: int) -> None:
+        if open_ids := self.jobs.intersection(ids):
+            self._send([Abort(each) for each in open_ids])
+            self._stop_listening(*open_ids)
 
     def absorb(self, step: wire.Step) -> None:
         self.stats, self.worked_at = step.stats, time.monotonic()

@@ -21,6 +21,7 @@ _LONGEST_SETTING = 100
 
 
 def run_batch(options: Options, source: Path, target: Path, *, receipts: bool = False) -> int:
+    options.fleet.refuse_cross_check()
     added = {"return_receipt": True} if receipts else {}  # to each body
     with open_job(source, target, settings_of(options) | added) as job:
         if job.answered:

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 
 class OnCluster:
     def __init__(self, options: Options) -> None:
+        options.fleet.refuse_cross_check()
         prepared, started = prepare(options), Future[Control]()
         self.intake = prepared.intake
         self._deltas: WeightDeltas | None = None

@@ -4,10 +4,13 @@ import asyncio
 
 import pytest
 
+from samebits import LLM
+from samebits.cluster.crosscheck import jobs
 from samebits.cluster.crosscheck.checker import CrossChecker
 from samebits.cluster.options.combined import from_keywords
 from samebits.cluster.options.fleet import FleetOptions
 from samebits.cluster.routing import wire
+from samebits.deploy.batch.command import run_batch
 from samebits.errors import StartupError
 from samebits.workers.messages import TokenLogprobs, Update
 from samebits.workers.orders import Abort, Add, SelfCheck
@@ -122,6 +125,21 @@ def test_what_interrupts_a_check_raises_no_alarm(event, outcome):
     asyncio.run(scenario())
 
 
+def test_a_check_that_gets_no_turn_joins_the_ordinary_queue(monkeypatch):
+    async def scenario():
+        cluster = Checked([RIGHT], [RIGHT])
+        await cluster.answer()
+        for _ in range(10):  # turns of the event loop
+            await asyncio.sleep(0)
+        [[first], abort, [second]] = cluster.orders[1]
+        assert (first.request.priority, second.request.priority) == (INT64_MAX, 0)
+        assert abort == [Abort(first.request.id)]
+        assert await cluster.settle() == {"matched": 1}
+
+    monkeypatch.setattr(jobs, "PATIENCE_SECONDS", 0)
+    asyncio.run(scenario())
+
+
 def test_checks_are_dropped_when_open_requests_need_the_memory():
     async def scenario():
         cluster = Checked([RIGHT], [RIGHT])
@@ -152,3 +170,11 @@ def test_the_flag_is_refused_where_decode_differs_from_prefill():
     router.info = engine_info(fingerprint="fp", decode_differs=True)
     with pytest.raises(StartupError, match="prefill and decode"):
         CrossChecker(router, FleetOptions(cross_check=1), 2**30, print)
+
+
+def test_the_flag_is_refused_for_a_job(tmp_path):
+    keywords = {"cross_check": 1, "data_parallel_size": 2}
+    with pytest.raises(StartupError, match="samebits replay"):
+        run_batch(from_keywords("model", **keywords), tmp_path / "in", tmp_path / "out")
+    with pytest.raises(StartupError, match="samebits replay"):
+        LLM("model", **keywords)
