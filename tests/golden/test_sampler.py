@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from samebits.cluster.text.detokenizer import Detokenizer
+from samebits.cluster.text.stops import StopFilter
 from samebits.workers.execution import restrictions
 from samebits.workers.execution.masks import Masks
 from samebits.workers.execution.penalties import Penalties
@@ -35,8 +37,11 @@ NEUTRAL = {
     "allowed_token_ids": [],
     "bad_words_token_ids": [],
 }
-_DRAW = "tokens = kernels.draw(logits, bits, truncation)"
-_BIASES, _PENALTIES = "biases.apply(logits, inputs)", "penalties.apply(logits, inputs)"
+_BIASES, _PENALTIES = "biases.apply(edited, inputs)", "penalties.apply(edited, inputs)"
+_REPETITION = "values = torch.where(values > 0, values / repetition, values * repetition)"
+_FREQUENCY = "values = values - frequency * counts.float()"
+_PRESENCE = "values = values - presence * (counts > 0).float()"
+_REPORTED, _DRAWN = "reported = raw", 'return {"tokens": tokens} |'
 # The rules that no parameter turns off, each with the edit of the source that removes it.
 RULES = {
     "a negative logit is multiplied": (Penalties, "apply", "values * repetition", "values / repetition"),
@@ -51,27 +56,64 @@ RULES = {
         f"{_BIASES}\n        {_PENALTIES}",
         f"{_PENALTIES}; {_BIASES}",
     ),
-    "raw logprobs come before both": (Draws, "launch", "logits.clone()", "logits"),
+    "repetition comes before frequency": (
+        Penalties,
+        "apply",
+        f"{_REPETITION}\n    {_FREQUENCY}",
+        f"{_FREQUENCY}; {_REPETITION}",
+    ),
+    "frequency comes before presence": (
+        Penalties,
+        "apply",
+        f"{_FREQUENCY}\n    {_PRESENCE}",
+        f"{_PRESENCE}; {_FREQUENCY}",
+    ),
+    "repetition counts a token once": (
+        Penalties,
+        "apply",
+        _REPETITION,
+        f"repetition = repetition ** counts.clamp(min=1); {_REPETITION}",
+    ),
+    "raw logprobs come before all edits": (Draws, "_draw", _REPORTED, "reported = logits"),
+    "processed logprobs come after them": (Draws, "_draw", "if self._processed:", "if False:"),
     "the bits follow the position": (Draws, "__init__", "batch.drawn_positions", "0 * settings['seed']"),
     "top-p draws again": (
         Draws,
-        "launch",
-        _DRAW,
-        "tokens = kernels.draw(kernels.truncate(logits, truncation) if truncation else logits, bits, None)",
+        "_draw",
+        _REPORTED,
+        f"{_REPORTED}; logits = kernels.truncate(logits, truncation) if truncation else logits; "
+        "truncation = None",
     ),
     "a tie goes to the lower id": (
         Draws,
-        "launch",
-        _DRAW,
-        f"{_DRAW}; last = logits.shape[1] - 1 - logits.flip(1).argmax(1); "
-        "tokens = (last if bits is None else torch.where(bits == GREEDY, last, tokens)).int()",
+        "_draw",
+        _DRAWN,
+        "last = logits.shape[1] - 1 - logits.flip(1).argmax(1); "
+        f"tokens = (last if bits is None else torch.where(bits == GREEDY, last, tokens)).int(); {_DRAWN}",
     ),
     "a low temperature is greedy": (sampling_state, "MIN_TEMPERATURE", None, 1e-9),
     "its threshold is compared in fp64": (sampling_state, "MIN_TEMPERATURE", None, 1.0000001e-5),
     "a bad word must start in the answer": (restrictions, "_recent", "max(sequence.prompt_length,", "max(0,"),
     "a longer bad word counts": (restrictions, "allowed_bits", " or recent[-len(start) :] == start", ""),
     "min_tokens gives way to a grammar": (Masks, "_allowed", "if going_on.any():", "if True:"),
+    "min_tokens holds back a grammar's end": (Masks, "_allowed", "if going_on.any():", "if False:"),
+    "restrictions hold under a grammar": (Masks, "_allowed", "mask &= left[row]", "pass"),
+    "a stop string ends the answer": (StopFilter, "add", "if matches:", "if False:"),
+    "a stop string waits for min_tokens": (StopFilter, "add", "if armed and", "if"),
+    "a stop string spans silent tokens": (Detokenizer, "add", "in self.skipped", "in ()"),
 }
+
+
+def without(rule):
+    """What takes the place of the function or constant that holds the rule."""
+    owner, name, old, new = RULES[rule]
+    function = getattr(owner, name)
+    if old is None:
+        return new
+    source, made = textwrap.dedent(inspect.getsource(function)), {}
+    assert source.count(old) == 1, rule
+    exec(source.replace(old, new), vars(sys.modules[function.__module__]), made)
+    return made[name]
 
 
 @pytest.fixture(scope="module")
@@ -105,19 +147,19 @@ def test_a_gpu_gives_the_same(check):
     check_all(check, "--device", "cuda", "--max-num-seqs", "8", "--enforce-eager")
 
 
+def test_each_edit_still_fits_the_source():
+    for rule, (owner, name, *_) in RULES.items():
+        assert without(rule) != getattr(owner, name)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("rule", RULES)
 def test_one_fails_without_each_other_rule(check, monkeypatch, rule):
-    owner, name, old, new = RULES[rule]
-    if old is not None:
-        function = getattr(owner, name)
-        source, made = textwrap.dedent(inspect.getsource(function)), {}
-        assert source.count(old) == 1
-        exec(source.replace(old, new), vars(sys.modules[function.__module__]), made)
-        new = made[name]
+    (owner, name, *_), new = RULES[rule], without(rule)
     monkeypatch.setattr(owner, name, new)
     if name == "allowed_bits":
         monkeypatch.setattr(sys.modules[Masks.__module__], name, new)
     status, [*said, summary], errors = check(RECEIPTS)
     assert "matched" in summary and 0 < len(said) < len(RECEIPTS), errors
-    assert status == (2 if owner is Masks else 1), said  # with no token left, the answer is an error
+    no_token_left = rule == "min_tokens gives way to a grammar"  # so the answer is an error
+    assert status == (2 if no_token_left else 1), said

@@ -78,6 +78,7 @@ def sampler_answers(llm):
     a, b, c = llm.get_tokenizer().encode("abc")
     prompt = "".join(random.Random(0).choices([chr(code) for code in range(32, 127)], k=60)) + "a"
     long = {"max_tokens": 80, "seed": 1, "ignore_eos": True}
+    letters = StructuredOutputsParams(regex="[a-z]+")
     few = {"allowed_token_ids": list(range(3, 15))}  # so that tokens repeat, and some logits are negative
 
     # Large biases round the first token's two best logits to one number.
@@ -107,17 +108,22 @@ def sampler_answers(llm):
         params(**tie, top_k=1),
         params(**tie, temperature=0.99e-5, n=4),
         params(**tie, temperature=1e-5, n=4),
+        params(seed=1, structured_outputs=letters, logit_bias={2: 50}, min_tokens=9),
+        params(seed=1, structured_outputs=letters, allowed_token_ids=[a, b, c], bad_words=["c"]),
+        params(seed=1, stop=["a"], logit_bias={a: 50}, min_tokens=5),
+        params(**long, stop=["ab"], allowed_token_ids=[a, b, 2], bad_words=["ab"], temperature=5),
     ]
     return llm.generate([prompt] * len(cases), cases, use_tqdm=False)
 
 
-def record(name, device, origin, path):
-    with tempfile.TemporaryDirectory() as folder:
-        write_byte_tokenizer(Path(folder))
-        _record(name, device, origin, path, tokenizer=folder if name == SAMPLER else None)
+def processed_sampler_answers(llm):
+    """The order of the penalties changes only a rounding, which shows in these logprobs and in no token."""
+    penalties = {"repetition_penalty": 1.1, "frequency_penalty": 0.03, "presence_penalty": 0.7}
+    case = params(max_tokens=80, seed=1, allowed_token_ids=list(range(3, 15)), top_k=9, **penalties)
+    return llm.generate("abc", case, use_tqdm=False)
 
 
-def _record(name, device, origin, path, tokenizer):
+def answers(name, device, cases, *, processed, tokenizer=None):
     with LLM(
         model_of(name),
         device=device,
@@ -126,9 +132,20 @@ def _record(name, device, origin, path, tokenizer):
         num_gpu_blocks_override=256,
         tokenizer=tokenizer,
         skip_tokenizer_init=name not in ("smollm2", SAMPLER),
-        logprobs_mode="processed_logprobs" if name == PROCESSED else "raw_logprobs",
+        logprobs_mode="processed_logprobs" if processed else "raw_logprobs",
     ) as llm:
-        results = {"smollm2": real_answers, SAMPLER: sampler_answers}.get(name, tiny_answers)(llm)
+        return cases(llm)
+
+
+def record(name, device, origin, path):
+    if name == SAMPLER:
+        with tempfile.TemporaryDirectory() as folder:
+            write_byte_tokenizer(Path(folder))
+            results = answers(name, device, sampler_answers, processed=False, tokenizer=folder)
+            results += answers(name, device, processed_sampler_answers, processed=True, tokenizer=folder)
+    else:
+        cases = real_answers if name == "smollm2" else tiny_answers
+        results = answers(name, device, cases, processed=name == PROCESSED)
     receipts = [choice.receipt | {"recorded_on": origin} for result in results for choice in result.outputs]
     with path.open("x") as file:
         file.writelines(json.dumps(receipt, separators=(",", ":")) + "\n" for receipt in receipts)
