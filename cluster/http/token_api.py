@@ -23,6 +23,7 @@ class TokensBody(Body):
     logprobs: Whole | None = None
     detokenize: bool | None = None
     output_kind: Any = None  # how vLLM's engine hands its front the answer
+    routed_experts_prompt_start: Whole | None = None  # trims only the experts that vLLM can report
 
     _token_ids: list[int] = PrivateAttr()
     _request_id: str | None = PrivateAttr()

@@ -28,7 +28,7 @@ def bits(choice):
 def test_it_gives_the_bits_of_a_completion(live):
     more = {"return_token_ids": True, "return_receipt": True}
     expected = live.complete(prompt=PROMPT, prompt_logprobs=1, **PARAMS, **more)["choices"]
-    params = PARAMS | {"prompt_logprobs": 1, "output_kind": 2}
+    params = PARAMS | {"prompt_logprobs": 1, "output_kind": 2, "routed_experts_prompt_start": 3}
     reply = generate(live, params, request_id="mine", features=None, model="tiny", **more).json()
     assert list(map(bits, reply["choices"])) == list(map(choice_bits, expected))
     assert [each["receipt"] for each in reply["choices"]] == [each["receipt"] for each in expected]
