@@ -11,6 +11,7 @@ from samebits.kernels.sets import kernel_set
 from samebits.workers.execution.sampling import Draws
 from samebits.workers.execution.transfer import upload
 from samebits.workers.messages import Request, Sampling
+from samebits.workers.parallel.logits import Logits
 from samebits.workers.scheduling.batch import Batch
 from samebits.workers.scheduling.sequence import Sequence
 from tests.support.engine import DENSE, run, run_singly, tiny_engine
@@ -106,9 +107,8 @@ def test_100_000_draws_stay_in_the_set_and_pass_a_chi_square_test(changes, kept)
     for position in range(100):
         batch.drawn_positions = [position] * 1000
         draws = Draws(batch)
-        counts.update(
-            draws.launch(kernels, logits.repeat(1000, 1), upload(draws.inputs, device))["tokens"].tolist()
-        )
+        drawn = draws.launch(kernels, Logits.whole(logits.repeat(1000, 1)), upload(draws.inputs, device))
+        counts.update(drawn["tokens"].tolist())
     assert sorted(counts) == kept
     expected = logits[kept].double().softmax(0).numpy() * counts.total()
     chi_square = np.sum(([counts[token] for token in kept] - expected) ** 2 / expected)
