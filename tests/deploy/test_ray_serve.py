@@ -37,6 +37,7 @@ def gone(processes):
     wait_for(lambda: not alive(processes), "the workers to go")
 
 
+@pytest.mark.slow
 def test_run_smoke_redeploy_and_ctrl_c(standing_ray):
     with ray_serve(standing_ray, **tiny(api_key="secret")) as application:
         front = application.front()

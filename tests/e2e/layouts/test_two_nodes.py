@@ -24,6 +24,7 @@ def start(nodes, layout, *flags):
     )
 
 
+@pytest.mark.slow
 def test_a_tp_group_spans_two_nodes_that_have_a_core_each():
     layout = Layout(tp=2)
     with two_nodes() as nodes, nodes.node(HEAD, 1), nodes.node(OTHER, 1), start(nodes, layout) as server:
