@@ -19,7 +19,8 @@ def check_envelope(line: Line) -> Verdict:
     if line.record.get("error"):
         return mismatch("It has both an answer and an error.")
     samples = [each.sampling.choice for each in receipts]
-    if samples[1:] and samples != [index % (max(samples) + 1) for index in range(len(samples))]:
+    per_prompt = max(samples) + 1
+    if samples[1:] and samples != [index % per_prompt for index in range(len(samples))]:
         return mismatch(f"Its choices are out of order: their receipts are of the samples {shown(samples)}.")
     prompt = sum(len(each.prompt_token_ids) for each in receipts if each.sampling.choice == 0)
     answer = sum(len(each.token_ids) for each in receipts)
