@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support.bit_flips import sitecustomize as flips
 from tests.support.engine import DENSE, EXPERTS
+from tests.support.faults import sitecustomize as faults
 from tests.support.live_streams import LONG, Stream, all_ready, read, with_tokenizer
 from tests.support.server import Server, wait_for
 from tests.support.soak import EXTRAS
@@ -17,15 +17,15 @@ from tests.support.soak import EXTRAS
 pytest.importorskip("ray")
 pytestmark = pytest.mark.slow
 
-BYSTANDER = LONG | {"logit_bias": {flips.TOKEN: -100}}
-EXPOSED = LONG | {"prompt": [5, flips.TOKEN, 7], "max_tokens": 8}
+BYSTANDER = LONG | {"logit_bias": {faults.FLIPPED_TOKEN: -100}}
+EXPOSED = LONG | {"prompt": [5, faults.FLIPPED_TOKEN, 7], "max_tokens": 8}
 NO_DIGESTS = "--weight-digest-interval", "100000"  # or one could find the bit before a check does
 
 
 @contextmanager
 def serving(folder, family, *flags):
-    path = os.pathsep.join(filter(None, [str(Path(flips.__file__).parent), os.environ.get("PYTHONPATH")]))
-    environment = {"PYTHONPATH": path, flips.VARIABLE: str(folder)}
+    path = os.pathsep.join(filter(None, [str(Path(faults.__file__).parent), os.environ.get("PYTHONPATH")]))
+    environment = {"PYTHONPATH": path, faults.FLIPS: str(folder)}
     model = with_tokenizer(family, folder / "model")
     with Server(model, "--cross-check", "1", *flags, environment=environment) as server:
         server.flip = lambda rank: (folder / str(server.replicas()[rank]["workers"][-1]["pid"])).touch()

@@ -9,9 +9,9 @@ from samebits.workers.config import EngineConfig
 from samebits.workers.engine import Engine
 from samebits.workers.memory_digest import MemoryDigest
 from samebits.workers.orders import SelfCheck
-from tests.support.bit_flips.sitecustomize import flip
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.engine import DENSE, EXPERTS, FP8, LATENT, RECURRENT, SMALL
+from tests.support.faults.sitecustomize import flip
 from tests.support.versions import later_tensors
 
 
