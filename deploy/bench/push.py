@@ -37,14 +37,14 @@ OWN_HOST = {"NCCL_HOSTID": "trainer"}  # NCCL refuses two ranks on one GPU, unle
 # It answers nothing, so it needs neither graphs nor a cache to speak of.
 _SERVER_FLAGS = (
     "--port 0 --enable-weight-updates --weight-push-timeout 60 --load-format dummy --skip-tokenizer-init "
-    "--enforce-eager --max-model-len 64 --num-gpu-blocks-override 16"
+    "--enforce-eager --max-model-len 64 --num-gpu-blocks-override 16 --log-level info"
 )
 _PATIENCE = 600  # seconds
 
 
 @contextmanager
 def _server(folder: Path) -> Iterator[str]:
-    """Gives its URL. Its log goes to stderr."""
+    """Gives its URL, which it reads in the log. The log goes on to stderr."""
     command = [sys.executable, "-m", "samebits", "serve", str(folder), *_SERVER_FLAGS.split()]
     environment = os.environ | {"RAY_ADDRESS": "", "NCCL_HOSTID": "server"}
     with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as process:

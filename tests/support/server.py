@@ -19,6 +19,7 @@ ENVIRONMENT = {
     "HF_HUB_OFFLINE": "1",  # so that a server has no cause to connect to anything; fetch its model first
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "OMP_WAIT_POLICY": "passive",  # spinning threads are very slow on cores that they share with the tests
+    "VLLM_LOGGING_LEVEL": "INFO",  # importing TRL may set ERROR, which hides the server's address
 }
 
 
