@@ -136,6 +136,9 @@ class DecoderKernels(Protocol[GroupsT]):
     def norm_heads(self, x: Tensor, gain: Tensor, epsilon: float) -> Tensor:
         """`norm` of each part of a contiguous row that is as long as `gain`."""
 
+    def gated_norm(self, gate: Tensor, x: Tensor, gain: Tensor, epsilon: float) -> Tensor:
+        return self.activate(gate, self.norm_heads(x, gain, epsilon), SILU)
+
     @abstractmethod
     def add_norm(
         self, x: Tensor, residual: Tensor, gain: Tensor, epsilon: float, scale: float = 1.0
@@ -182,8 +185,8 @@ class KernelSet(DecoderKernels[GroupsT]):
 
         `values` is [rows, columns] or [stack, rows, columns], in bf16 or float8_e4m3fn. FP8 comes with fp32
         `scales`, one for each row and each FP8_BLOCK columns, so that rows can be cut and joined freely.
-        MXFP4 is uint8 with two columns to a byte, and its `scales` are uint8 too: an exponent for each
-        MXFP4_BLOCK columns. `bias` is bf16, one for each row of each matrix.
+        MXFP4, which only experts have, is uint8 with two columns to a byte. Its `scales` are uint8 too: an
+        exponent for each MXFP4_BLOCK columns. `bias` is bf16, one for each row of each matrix.
         """
 
         def place(part: Tensor | None) -> Tensor | None:

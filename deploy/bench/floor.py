@@ -86,7 +86,7 @@ def best_rate(spec: ModelSpec, workload: Workload) -> float:
 
 
 def main() -> None:
-    names = (*USUAL, "reasoning")
+    names = (*USUAL, "reasoning", "chat-32")
     print(f"{'':16}", *(f"{name:>9}" for name in names))
     for preset in ONE_GPU_PRESETS:
         spec = read_spec(PRESETS[preset])

@@ -9,80 +9,20 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-import numpy as np
 import torch
 from torch import Tensor
 from triton.runtime.errors import OutOfResources
 
-from samebits.deploy.bench.command import ONE_GPU_PRESETS, PRESETS
-from samebits.kernels.attention.base import Capacity, StepLayout
-from samebits.kernels.backends.selector import select
+from samebits.deploy.bench.command import ONE_GPU_PRESETS, PRESETS, count
+from samebits.deploy.bench.first_layers import MOST_DECODED, FirstLayers, Run, TunedKernels
 from samebits.kernels.cuda.candidates import candidates
-from samebits.kernels.cuda.kernels import CudaKernels
 from samebits.kernels.cuda.tiles import TOKEN_BUCKETS, Product, Tile, product_tile, read_table, write_table
-from samebits.workers.models.caches import build_attention, cache_groups
-from samebits.workers.models.load import attention_shape, load_model
-from samebits.workers.models.spec_reader import read_spec
-from samebits.workers.parallel.shard import UNCUT
 
-# Enough that the weights come from memory, and not from the L2 cache.
-_LAYERS = 4
-_CONTEXT = 256
-_MOST_DECODED = 256
+CONTEXT = 256
 _PREFETCHES = (0, 4, 8, 16, 32)
 _FINALISTS = 4
 # Each further tile is one more kernel to compile at start-up, so it must gain this much.
 _WORTH_COMPILING = 0.998
-
-Run = Callable[[Tile], Tensor]
-
-
-class TunedKernels(CudaKernels):
-    """Uses the `tiles` that it is given, and keeps the products that it has `seen`."""
-
-    def __init__(self, device: torch.device) -> None:
-        super().__init__(device)
-        self.tiles: dict[Product, Tile] = {}
-        self.seen: dict[Product, list[Run]] | None = None
-
-    def multiply(self, product: Product, tokens: int, run: Run) -> Tensor:
-        if self.seen is not None:
-            self.seen.setdefault(product, []).append(run)
-        return run(self.tiles.get(product) or product_tile(product, tokens))
-
-    def watch(self, step: Callable[[], object]) -> dict[Product, list[Run]]:
-        seen: dict[Product, list[Run]] = {}
-        self.seen = seen
-        step()
-        self.seen = None
-        return seen
-
-
-class FirstLayers:
-    """The first layers of a preset."""
-
-    def __init__(self, preset: str, device: torch.device, length: int = _CONTEXT) -> None:
-        spec = read_spec(PRESETS[preset])
-        spec = replace(spec, layers=_LAYERS, layer_specs=spec.layer_specs[:_LAYERS])
-        self.kernels = TunedKernels(device)
-        self.model = load_model(spec, PRESETS[preset], self.kernels, dummy=True)
-        selection = select(attention_shape(spec), "cuda", True, None, None)
-        groups = cache_groups(spec, UNCUT, selection.block_size)
-        capacity = Capacity(TOKEN_BUCKETS[-1], _MOST_DECODED, length, selection.block_size, groups)
-        self.attention = build_attention(spec, UNCUT, selection, self.kernels, capacity)
-
-    def begin(self, sequences: int, count: int, length: int) -> Callable[[], Tensor]:
-        """The step that computes the last `count` of `length` positions of each sequence."""
-        each = -(-length // self.attention.capacity.block_size)
-        self.attention.allocate(sequences * each)
-        self.attention.cache.normal_()
-        starts, counts = (np.full(sequences, value, np.int32) for value in (length - count, count))
-        blocks = np.arange(sequences * each + 1, dtype=np.int32)
-        self.attention.begin(
-            StepLayout(starts, counts, starts, blocks[::each], blocks[:-1]), sequences * count
-        )
-        ids = torch.randint(self.model.spec.vocab_size, (sequences * count,), device=self.kernels.device)
-        return partial(self.model.forward, ids.int(), self.attention)
 
 
 class Stopwatch:
@@ -142,19 +82,19 @@ def tune(layers: FirstLayers, done: set[Product]) -> dict[Product, list[Tile]]:
     kernels, stopwatch = layers.kernels, Stopwatch()
     for bucket in TOKEN_BUCKETS:
         tokens = 1 if bucket == TOKEN_BUCKETS[0] else bucket
-        count = 1 if tokens <= _MOST_DECODED else _CONTEXT
-        step = layers.begin(tokens // count, count, _CONTEXT)
+        rows = 1 if tokens <= MOST_DECODED else CONTEXT
+        step = layers.begin(tokens // rows, rows, CONTEXT)
         kernels.tiles.clear()
         in_step = kernels.watch(step)
-        logits = kernels.watch(partial(layers.model.logits, step()[:_MOST_DECODED]))
+        logits = kernels.watch(partial(layers.model.logits, step()[:MOST_DECODED]))
         for product, runs in (in_step | logits).items():
             if product in done:
                 continue
             chosen = table.setdefault(product, [])
-            if product in logits and count > 1:  # logits come a few rows at a time
+            if product in logits and rows > 1:  # logits come a few rows at a time
                 chosen.append(chosen[-1])
                 continue
-            whole = product in in_step and count == 1
+            whole = product in in_step and rows == 1
             timed = partial(_time, stopwatch, kernels, product, step if whole else None, runs)
             tiles, before = usable_tiles(product, tokens, runs[0]), chosen[-1] if chosen else None
             chosen.append(fastest(tiles, timed, before, small=whole and tokens <= 16))
@@ -178,14 +118,18 @@ def _time(
 def main() -> None:
     parser = argparse.ArgumentParser(description="Measure matrix tiles and rewrite their table.")
     parser.add_argument("presets", nargs="*", metavar="PRESET", help=f"default: {', '.join(ONE_GPU_PRESETS)}")
-    presets = parser.parse_args().presets or ONE_GPU_PRESETS
+    parser.add_argument("-tp", type=count, default=1, metavar="N", help="tune a rank's share under TP=N")
+    parser.add_argument("--new", action="store_true", help="leave the products that the table has")
+    args = parser.parse_args()
+    presets = args.presets or ONE_GPU_PRESETS
     if unknown := [name for name in presets if name not in PRESETS]:
         parser.error(f"there is no preset {unknown[0]}. Choose from {', '.join(PRESETS)}.")
     if not torch.cuda.is_available():
         parser.error("tuning needs a GPU.")
     measured: dict[Product, list[Tile]] = {}
     for preset in presets:
-        measured |= tune(FirstLayers(preset, torch.device("cuda")), set(measured))
+        layers = FirstLayers(preset, torch.device("cuda"), CONTEXT, args.tp)
+        measured |= tune(layers, {*measured, *(read_table() if args.new else ())})
         write_table(read_table() | measured)
 
 

@@ -60,6 +60,7 @@ WORKLOADS = {
     "long": Workload(8, 8192, 128),
     "rollout": Workload(8, 2048, 128, samples=16),
     "reasoning": Workload(16, 512, 4096, samples=8),
+    "chat-32": Workload(32, 512, 256),
     "crowd": Workload(256, 512, 256),
     "sampled": Workload(256, 4, 64, sampled=True),
     "flood": Workload(2560, 4, 64),

@@ -1,10 +1,11 @@
 """Gated DeltaNet over states in the cache's blocks: what its CPU and GPU forms have in common.
 
 A state advances only at multiples of DELTA_SPAN. The inputs of the latest positions lie beside it in a ring,
-and a step computes their spans again. So a rejected draft leaves no trace, and decode is a short prefill.
+and a step computes their spans again. So a rejected draft leaves no trace.
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Hashable
 from dataclasses import dataclass
 from enum import IntEnum
 
@@ -24,7 +25,8 @@ class Record(DeltaShape):
 
     First comes its value heads' fp32 state, as the upper halves, rounded, and then what they lack. A step
     that does not advance the state reads only the former. Then comes the ring, whose row for a position is
-    its query, key, values, write gates and decay gates, as they were before the convolution.
+    its query, key, values, write gates and decay gates, as they were before the convolution. A GPU also keeps
+    a ring of the convolved key and values, so that a decode step convolves one position only.
     """
 
     @property
@@ -40,8 +42,16 @@ class Record(DeltaShape):
         return self.gates_at + -(-2 * self.group // _ALIGNMENT) * _ALIGNMENT
 
     @property
-    def size(self) -> int:
+    def convolved_at(self) -> int:
         return 2 * self.state_size + RING * self.row_size
+
+    @property
+    def convolved_size(self) -> int:
+        return self.key_size + self.group * self.value_size
+
+    @property
+    def size(self) -> int:
+        return self.convolved_at + RING * self.convolved_size
 
     @property
     def lag(self) -> int:
@@ -79,8 +89,8 @@ class DeltaRule(ABC):
         self.faults = faults
 
     @abstractmethod
-    def begin(self, layout: StepLayout, states: StateLayout) -> None:
-        """A CUDA graph of `apply` calls can be replayed after any `begin`."""
+    def begin(self, layout: StepLayout, states: StateLayout) -> Hashable:
+        """A CUDA graph of `apply` calls can be replayed after any `begin` that returns the same key."""
 
     @abstractmethod
     def apply(self, layer: int, qkv: Tensor, gates: Tensor, weights: DeltaWeights) -> Tensor:

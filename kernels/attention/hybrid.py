@@ -168,6 +168,7 @@ class HybridAttention(PagedAttention):
         if self._sources:
             self._copy_blocks()
         tables = [layout.blocks, *(layout.more_blocks or [layout.blocks] * len(self._plan.groups.windows))]
+        keys = []
         if self._delta:
             # Read as keys, what a state has left may be NaN, and attention counts on a finite cache.
             for table in tables:
@@ -176,8 +177,7 @@ class HybridAttention(PagedAttention):
                     self._held_a_state[stale] = False
             states = layout.states or self._made_up_states(layout)
             self._held_a_state[states.blocks] = True
-            self._delta.begin(layout, states)
-        keys = []
+            keys.append(self._delta.begin(layout, states))
         for backend, run in zip(self._backends, self._plan.runs, strict=True):
             backend.general = self.general
             blocks = np.maximum(tables[run.group], 0) * self._stride(backend)  # NO_BLOCK is never read
@@ -186,7 +186,7 @@ class HybridAttention(PagedAttention):
 
     def _made_up_states(self, layout: StepLayout) -> StateLayout:
         blocks = np.zeros((len(layout.starts), self._plan.groups.state_blocks), np.int32)
-        before, after = (at - at % DELTA_SPAN for at in (layout.starts, layout.starts + layout.counts))
+        before, after = (at - at % DELTA_SPAN for at in (layout.starts, layout.starts + layout.counts - 1))
         return StateLayout(blocks, before, after)
 
     def attend_heads(self, layer: int, qkv: Tensor, norms: HeadNorms | None, sinks: Tensor | None) -> Tensor:

@@ -85,6 +85,7 @@ def _apply(
     value_size: int,
     taps: int,
     row_size: int,
+    record_size: int,
     cache: int,
     block_elements: int,
     first_record: int,
@@ -99,7 +100,7 @@ def _apply(
         Sizes(key_size, value_size, group, taps, row_size, stride),
         2 * group * key_size * value_size,
     )
-    scratch, record_size = new_scratch(sizes), ring_at + RING * row_size
+    scratch = new_scratch(sizes)
     for task in range(piece, sequences * heads, pieces):
         fields, head = at(int32s(table), task // heads * table_stride), task % heads
         start, end, before, after = fields[1], fields[2], fields[3], fields[4]
@@ -152,12 +153,13 @@ _kernel = ParallelKernel(_apply)
 
 
 class CpuDeltaRule(DeltaRule):
-    def begin(self, layout: StepLayout, states: StateLayout) -> None:
+    def begin(self, layout: StepLayout, states: StateLayout) -> tuple[()]:
         # Compiled code checks no bounds.
         if np.any((states.blocks < 0) | (states.blocks >= len(self.cache))):
             raise ValueError(f"A block lies outside the cache's {len(self.cache)}.")
         table, spans = describe_sequences(layout, states)
         self._table, self._spans = torch.from_numpy(table), int(spans.sum())
+        return ()
 
     def apply(self, layer: int, qkv: Tensor, gates: Tensor, weights: DeltaWeights) -> Tensor:
         record, rows = self.record, len(qkv)
@@ -169,7 +171,8 @@ class CpuDeltaRule(DeltaRule):
             address(weights.taps, bfloat16, record.channels * record.taps),
             *(address(each, bfloat16, record.value_heads) for each in weights[1:]),
             *(record.key_heads, record.group, record.key_size, record.value_size, record.taps),
-            *(record.row_size, self.cache.data_ptr(), self.cache.shape[1], layer * record.key_heads),
+            *(record.row_size, record.size),
+            *(self.cache.data_ptr(), self.cache.shape[1], layer * record.key_heads),
             *(len(self._table), self._table.data_ptr(), self._table.shape[1]),
             *(self.faults.data_ptr(), out.data_ptr()),
         )

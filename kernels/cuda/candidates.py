@@ -36,6 +36,9 @@ _SWAPPED = {
 }
 _PERSISTENT = {(128, 128): [(64, 8, 5)], (128, 256): [(64, 8, 3), (64, 8, 4)]}
 _STREAMED = {
+    (64, 8): [(256, 4, 6)],
+    (64, 16): [(256, 4, 5), (128, 4, 10)],
+    (128, 16): [(128, 8, 6)],
     (64, 32): [(128, 4, 8), (256, 4, 4)],
     (64, 64): [(64, 4, 6), (128, 4, 6)],
     (64, 128): [(64, 4, 4), (128, 4, 4)],
@@ -81,6 +84,21 @@ _FETCHED_SWAPPED = {
     (256, 64): [(64, 4, 5)],
     (256, 128): [(64, 8, 4)],
 }
+_MXFP4 = {
+    (8, 64): [(128, 4, 4), (128, 4, 6), (128, 4, 8)],
+    (8, 128): [(128, 4, 6), (128, 8, 8)],
+    (16, 64): [(128, 4, 4), (128, 4, 8)],
+    (16, 128): [(128, 4, 4), (128, 8, 4), (128, 8, 8)],
+    (32, 64): [(128, 4, 3), (128, 4, 4)],
+    (32, 128): [(128, 4, 3), (128, 4, 4), (128, 8, 4), (128, 8, 6)],
+    (16, 256): [(128, 4, 3), (128, 8, 4)],
+    (32, 256): [(128, 4, 3), (128, 8, 3), (128, 8, 4)],
+    (64, 64): [(128, 4, 3)],
+    (64, 128): [(128, 4, 3), (128, 8, 4)],
+    (64, 256): [(128, 8, 3)],
+    (128, 128): [(128, 4, 2), (128, 8, 3), (128, 8, 5)],
+    (256, 128): [(128, 8, 3)],
+}
 
 
 def _tiles(table: dict[tuple[int, int], list[tuple[int, int, int]]], **flags: bool) -> list[Tile]:
@@ -115,5 +133,8 @@ def _suits(tile: Tile, product: Product, tokens: int) -> bool:
 
 def candidates(product: Product, tokens: int) -> list[Tile]:
     height = tokens * product.share
-    sized = (tile for tile in _ALL if min(height / 4, 64) <= tile.tokens <= max(4 * height, 16))
-    return [tile for tile in sized if _suits(tile, product, tokens)]
+    if product.mxfp4:
+        tiles = _tiles(_MXFP4, swapped=True, streamed=True)
+    else:
+        tiles = [tile for tile in _ALL if _suits(tile, product, tokens)]
+    return [tile for tile in tiles if min(height / 4, 64) <= tile.tokens <= max(4 * height, 16)]

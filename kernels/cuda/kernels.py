@@ -1,6 +1,7 @@
 """The kernel set of a GPU."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -8,7 +9,8 @@ from torch import Tensor
 
 from samebits.kernels.cuda.activations import activate, softcap
 from samebits.kernels.cuda.matmul import dense_product, expert_product
-from samebits.kernels.cuda.norm import norm
+from samebits.kernels.cuda.mxfp4 import repack
+from samebits.kernels.cuda.norm import gated_norm, norm
 from samebits.kernels.cuda.routing import ExpertGroups, combine, group, route
 from samebits.kernels.cuda.sampling import Spans
 from samebits.kernels.cuda.tiles import Product, Tile, product_tile
@@ -23,7 +25,8 @@ _WIDENED_FROM = 2048
 def _product(
     weight: Matrix, gated: bool = False, heads: int = 1, experts: int = 0, slots: int = 1
 ) -> Product:
-    return Product(weight.rows, weight.columns, gated, weight.scales is not None, heads, experts, slots)
+    fp8 = weight.scales is not None and not weight.is_mxfp4
+    return Product(weight.rows, weight.columns, gated, fp8, heads, experts, slots, weight.is_mxfp4)
 
 
 class CudaKernels(KernelSet[ExpertGroups]):
@@ -31,6 +34,9 @@ class CudaKernels(KernelSet[ExpertGroups]):
 
     def pack(self, values: Tensor, scales: Tensor | None = None, bias: Tensor | None = None) -> Matrix:
         matrix = super().pack(values, scales, bias)
+        if matrix.is_mxfp4 and matrix.scales is not None:
+            values, scales = repack(matrix.values, matrix.scales)
+            matrix = replace(matrix, values=values, scales=scales)
         # Products read weights before they wait. This launch waits for a kernel that just wrote them.
         torch.zeros(1, device=self.device)
         return matrix
@@ -67,6 +73,9 @@ class CudaKernels(KernelSet[ExpertGroups]):
 
     def norm(self, x: Tensor, gain: Tensor, epsilon: float) -> Tensor:
         return norm(x, None, gain, epsilon)[0]
+
+    def gated_norm(self, gate: Tensor, x: Tensor, gain: Tensor, epsilon: float) -> Tensor:
+        return gated_norm(gate, x, gain, epsilon)
 
     def add_norm(
         self, x: Tensor, residual: Tensor, gain: Tensor, epsilon: float, scale: float = 1.0

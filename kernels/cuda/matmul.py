@@ -24,9 +24,10 @@ from samebits.kernels.cuda.launch import (
     prefetch,
     wait_for_previous,
 )
-from samebits.kernels.cuda.routing import ExpertGroups
+from samebits.kernels.cuda.mxfp4 import load_mxfp4
+from samebits.kernels.cuda.routing import ExpertGroups, sorted_tile, unsorted_tile
 from samebits.kernels.cuda.tiles import Tile
-from samebits.kernels.cuda.weights import FP8_BLOCK, as_loaded, load_mxfp4, weight_rows, widen_fp8
+from samebits.kernels.cuda.weights import FP8_BLOCK, as_loaded, weight_rows, widen_fp8
 from samebits.kernels.gathered import side_by_side
 from samebits.kernels.interface import Matrix
 
@@ -128,7 +129,8 @@ def _multiply(
             others = at // FORM.part * (x_rows - 1).to(tl.int64) * FORM.part
             inputs = _load_rows(x + others + x_at, present, at, depth, FORM)
         if FORM.mxfp4:
-            weights = load_mxfp4(weight, scales, rows, at, depth, FORM)
+            strips_before = matrix.to(tl.int64) * (tl.cdiv(depth, FORM.depth) - 1) + at // FORM.depth
+            weights = load_mxfp4(weight, scales, rows + strips_before * (FORM.parts * width))
         elif FORM.weight_by_tma:
             weights = tl.reshape(
                 weight.load([matrix * FORM.parts, first_output, at]), (FORM.rows, FORM.depth)
@@ -217,34 +219,6 @@ def _dense(
         _dense_tile(tl.program_id(0), (x, weight, scales, bias, scale, out), sizes, FORM)
 
 
-@triton.jit
-def _sorted_tile(
-    tile: tl.tensor, groups: tl.tuple, PADDED_EXPERTS: tl.constexpr, FORM: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """A tile's expert, which is negative if it has no work, its slots, and which of them are real."""
-    members, counts, slot_count, expert_count = groups
-    experts = tl.arange(0, PADDED_EXPERTS)
-    sizes = tl.load(counts + experts, experts < expert_count, 0)
-    tile_ends = tl.cumsum(tl.cdiv(sizes, FORM.tokens), 0)
-    expert = tl.sum((tile_ends <= tile).to(tl.int32))
-    first_tile = tl.max(tl.where(tile_ends <= tile, tile_ends, 0))
-    places = (tile - first_tile) * FORM.tokens + tl.arange(0, FORM.tokens)
-    taken = places < tl.load(counts + expert, expert < expert_count, 0)
-    slots = tl.load(members + expert.to(tl.int64) * slot_count + places, taken, 0)
-    return tl.where(expert < expert_count, expert, -1), slots, taken
-
-
-@triton.jit
-def _unsorted_tile(
-    tile: tl.tensor, ids: tl.tensor, slot_count: tl.tensor, FORM: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Each slot has a tile, and the first slot of an expert does the work of all."""
-    slots = tl.arange(0, FORM.tokens)
-    expert = tl.load(ids + tile)
-    taken = tl.load(ids + slots, slots < slot_count, -1) == expert
-    return tl.where(tl.min(tl.where(taken, slots, tile)) == tile, expert, -1), slots, taken
-
-
 @triton.jit(do_not_specialize=["slot_count", "piece"])
 def _grouped(
     x: tl.tensor,
@@ -276,11 +250,13 @@ def _grouped(
             if (guess >= 0) & (guess < expert_count):
                 _prefetch(values, guess, first_output, width, depth, piece, FORM)
         wait_for_previous()
-        expert, slots, taken = _unsorted_tile(tile, ids, slot_count, FORM)
+        expert, slots, taken = unsorted_tile(tile, ids, slot_count, tl.arange(0, FORM.tokens))
     else:
         wait_for_previous()
         groups = members, counts, slot_count, expert_count
-        expert, slots, taken = _sorted_tile(tile, groups, PADDED_EXPERTS, FORM)
+        expert, slots, taken = sorted_tile(
+            tile, groups, tl.arange(0, PADDED_EXPERTS), tl.arange(0, FORM.tokens)
+        )
     if expert >= 0:
         x_at = (slots // SLOTS_PER_INPUT).to(tl.int64) * x_stride
         result = _multiply(
@@ -338,7 +314,7 @@ def _prepare(weight: Matrix, tile: Tile, gated: bool, x_by_tma: bool, part: int)
 
 def _settled(tile: Tile, x: Tensor, weight: Matrix, streamable: bool) -> Tile:
     """The tile, or the nearest portable one where no streamed kernel takes these operands."""
-    takes = streamable and hardware().has_gluon and not weight.is_mxfp4
+    takes = streamable and hardware().has_gluon
     if tile.streamed and takes and _suits_tma(x) and _suits_tma(weight.values):
         return tile
     return tile.portable(fp8=weight.scales is not None)
@@ -396,23 +372,28 @@ def expert_product(x: Tensor, weight: Matrix, tile: Tile, groups: ExpertGroups, 
     experts, slots, slot_count = groups.experts, groups.ids.shape[1], groups.ids.numel()
     width = weight.rows // (2 if gated else 1)
     out = torch.empty((len(x), slots, width), dtype=torch.bfloat16, device=x.device)
-    tile = _settled(tile, x, weight, groups.members is None and weight.bias is None and not tile.groups)
+    if weight.is_mxfp4:
+        tile = _settled(tile, x, weight, not gated and weight.rows % 16 == 0)
+    else:
+        tile = _settled(tile, x, weight, groups.members is None and weight.bias is None and not tile.groups)
     inputs = _readable(x.flatten(0, 1), tile) if x.ndim == 4 else x.flatten(0, -2)
+    if tile.streamed and weight.is_mxfp4:
+        from samebits.kernels.cuda.hopper.mxfp4_matmul import stream_mxfp4
+
+        stream_mxfp4(side_by_side(inputs) if inputs.ndim == 3 else inputs, weight, tile, groups, out)
+        return out
     if tile.streamed:
         from samebits.kernels.cuda.hopper.matmul import stream_by_slot
 
         stream_by_slot(inputs, weight, tile, gated, groups.ids, out)
         return out
     form, source = _prepare(weight, tile, gated, False, inputs.shape[2] if inputs.ndim == 3 else 0)
-    # The counts stay on the device, so launch for the most tiles that any routing could need.
-    busy = min(experts, slot_count)
-    most_tiles = slot_count if groups.members is None else busy + (slot_count - busy) // form.tokens
     launch(
         _grouped,
-        (most_tiles * ceil_div(width, form.outputs),),
+        (groups.most_tiles(form.tokens) * ceil_div(width, form.outputs),),
         *(inputs, source, weight.scales, weight.bias, groups.ids, groups.members, groups.counts, out),
         *(slot_count, experts, width, weight.columns, inputs.stride(0)),
-        *(as_loaded(weight), _prefetch_piece(weight, tile, form, max(busy, 1))),
+        *(as_loaded(weight), _prefetch_piece(weight, tile, form, max(min(experts, slot_count), 1))),
         *(slots if x.ndim == 2 else 1, power_of_two(experts), Constants(form)),
         num_warps=tile.warps,
         num_stages=tile.stages,

@@ -1,12 +1,14 @@
-"""RMSNorm, with the residual add before it."""
+"""RMSNorm, with the residual add before it or a gate after it."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from samebits.kernels.cuda.elementary import inverse_rms
-from samebits.kernels.cuda.launch import launch, pass_through, power_of_two
+from samebits.kernels.cuda.elementary import inverse_rms, over_one_plus_exp
+from samebits.kernels.cuda.launch import ceil_div, launch, pass_through, power_of_two
+
+_GATED_COLUMNS = 1024
 
 
 @triton.jit
@@ -58,3 +60,35 @@ def norm(
         num_warps=min(max(padded // 512, 1), 8),
     )
     return normed, summed
+
+
+@triton.jit
+def _gated_norm(
+    gates: tl.tensor,
+    gate_stride: tl.tensor,
+    x: tl.tensor,
+    gain: tl.tensor,
+    out: tl.tensor,
+    width: tl.tensor,
+    epsilon: tl.tensor,
+    HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    PADDED: tl.constexpr,
+) -> None:
+    row, within = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)[None, :]
+    firsts = (tl.program_id(1) * HEADS + tl.arange(0, HEADS))[:, None] * SIZE
+    columns, inside = firsts + within, (firsts < width) & (within < SIZE)
+    gains = tl.load(gain + within, within < SIZE).to(tl.float32)
+    pass_through()
+    values = tl.load(x + row * width + columns, inside, 0.0).to(tl.float32)
+    gate = tl.load(gates + row * gate_stride + columns, inside).to(tl.float32)
+    normed = (values * inverse_rms(values, epsilon, SIZE) * gains).to(tl.bfloat16).to(tl.float32)
+    tl.store(out + row * width + columns, over_one_plus_exp(gate, gate, False) * normed, inside)
+
+
+def gated_norm(gate: Tensor, x: Tensor, gain: Tensor, epsilon: float) -> Tensor:
+    (rows, width), size, out = x.shape, len(gain), torch.empty_like(x)
+    heads = max(_GATED_COLUMNS // power_of_two(size), 1)
+    arguments = gate, gate.stride(0), x, gain, out, width, float(epsilon), heads, size, power_of_two(size)
+    launch(_gated_norm, (rows, ceil_div(width, heads * size)), *arguments)
+    return out

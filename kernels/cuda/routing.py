@@ -31,6 +31,41 @@ class ExpertGroups(NamedTuple):
     members: Tensor | None = None
     counts: Tensor | None = None
 
+    def most_tiles(self, tokens: int) -> int:
+        """The counts stay on the device, so a product is launched for what any routing could need."""
+        slot_count = self.ids.numel()
+        busy = min(self.experts, slot_count)
+        return slot_count if self.members is None else busy + (slot_count - busy) // tokens
+
+
+@triton.jit
+def sorted_tile(
+    tile: tl.tensor, groups: tl.tuple, experts: tl.tensor, lanes: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """A tile's expert, which is negative if it has no work, its slots, and which of them are real.
+
+    `experts` and `lanes` count up from 0, through all experts and through a tile's tokens.
+    """
+    members, counts, slot_count, expert_count = groups
+    sizes = tl.load(counts + experts, experts < expert_count, 0)
+    tile_ends = tl.cumsum((sizes + lanes.shape[0] - 1) // lanes.shape[0], 0)
+    expert = tl.sum((tile_ends <= tile).to(tl.int32), 0)
+    first_tile = tl.max(tl.where(tile_ends <= tile, tile_ends, 0), 0)
+    places = (tile - first_tile) * lanes.shape[0] + lanes
+    taken = places < tl.load(counts + expert, expert < expert_count, 0)
+    slots = tl.load(members + expert.to(tl.int64) * slot_count + places, taken, 0)
+    return tl.where(expert < expert_count, expert, -1), slots, taken
+
+
+@triton.jit
+def unsorted_tile(
+    tile: tl.tensor, ids: tl.tensor, slot_count: tl.tensor, slots: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Each slot has a tile, and the first slot of an expert does the work of all."""
+    expert = tl.load(ids + tile)
+    taken = tl.load(ids + slots, slots < slot_count, -1) == expert
+    return tl.where(tl.min(tl.where(taken, slots, tile), 0) == tile, expert, -1), slots, taken
+
 
 @triton.jit
 def _in_top_groups(

@@ -35,7 +35,7 @@ class Tile:
     groups: int = 0  # above 0, by hopper/fp8_matmul.py, with so many groups of warps that share the rows
 
     def portable(self, *, fp8: bool) -> "Tile":
-        """The nearest tile that needs no Gluon."""
+        """The nearest tile that needs no Gluon. MXFP4 takes those of FP8."""
         if not self.streamed:
             return self
         if fp8:
@@ -57,6 +57,7 @@ class Product(NamedTuple):
     heads: int = 1
     experts: int = 0
     slots: int = 1  # of each token
+    mxfp4: bool = False
 
     @property
     def share(self) -> float:
@@ -65,7 +66,7 @@ class Product(NamedTuple):
 
     @property
     def kind(self) -> tuple[bool, ...]:
-        return self.fp8, self.experts > 0, self.heads > 1, self.gated
+        return self.mxfp4, self.fp8, self.experts > 0, self.heads > 1, self.gated
 
     def distance(self, other: "Product") -> tuple[list[bool], float]:
         sizes = (self.rows * self.heads, other.rows * other.heads), (self.columns, other.columns)
@@ -101,7 +102,7 @@ def _nearest(product: Product) -> tuple[list[Tile], float]:
     measured = min(table, key=product.distance)
     tiles = table[measured]
     if hardware().capability != HOPPER:
-        tiles = [_fit(tile.portable(fp8=product.fp8)) for tile in tiles]
+        tiles = [_fit(tile.portable(fp8=product.fp8 or product.mxfp4)) for tile in tiles]
     return tiles, product.share / measured.share
 
 

@@ -170,7 +170,8 @@ _CONFIGS |= {
     "gemma4_unified_text": {**_GEMMA, "global_head_dim": 64, "attention_k_eq_v": True},
     "qwen3_5_text": _DELTA,
     "qwen3_5_moe_text": _DELTA | _SHARED_EXPERT,
-    "qwen3_next": _DELTA | _SHARED_EXPERT,
+    # Heads of this size take Hopper's decode kernel.
+    "qwen3_next": _DELTA | _SHARED_EXPERT | {"linear_key_head_dim": 64, "linear_value_head_dim": 64},
 }
 FAMILIES = tuple(dict.fromkeys([*RECORDED, *_CONFIGS, "qwen3_5_moe_text_fp8", "gpt_oss_mxfp4"]))
 UNQUANTISED = tuple(_CONFIGS)

@@ -17,7 +17,7 @@ from samebits.kernels.cpu.attention import CpuAttention, CpuLatentAttention
 from samebits.kernels.cpu.delta import CpuDeltaRule
 from samebits.kernels.cpu.kernels import CpuKernels
 from samebits.kernels.cuda.attention import TritonAttention, TritonLatentAttention
-from samebits.kernels.cuda.delta import TritonDeltaRule
+from samebits.kernels.cuda.delta_rule.rule import TritonDeltaRule
 from samebits.kernels.interface import GREEDY, NO_EXPERT, Activation, Routing, Truncation
 from tests.support.bits import assert_same_bits
 from tests.support.delta_rule import Tokens
@@ -107,30 +107,38 @@ def activations(kernels):
         *narrow,
         capped,
         kernels.norm(x, wide_gain, 1e-6),
+        kernels.gated_norm(gate, x.contiguous(), make.normal(100), 1e-6),
     ]
 
 
-def packed_experts(kernels, tokens):
+def packed_experts(kernels, tokens, rows=80, blocks=5):
     """MXFP4 with biases, and bf16 with biases, over a depth that no tile divides."""
     make = Inputs(kernels)
     groups = kernels.group(make.place(make.random.choice([0, 1, 1, 4], (tokens, 2)), torch.int32), 5)
-    codes = make.place(make.random.integers(0, 256, (5, 72, 80)), torch.uint8)
-    exponents = make.place(make.random.integers(118, 126, (5, 72, 5)), torch.uint8)
-    x, bias = make.normal(tokens, 2, 160), make.normal(5 * 72)
-    weights = kernels.pack(codes, exponents, bias), kernels.pack(make.normal(5, 72, 160), None, bias)
+    codes = make.place(make.random.integers(0, 256, (5, rows, 16 * blocks)), torch.uint8)
+    exponents = make.place(make.random.integers(118, 126, (5, rows, blocks)), torch.uint8)
+    exponents[:, 0], exponents[:, 1], exponents[:, 2] = 0, 1, 200
+    x, bias = make.normal(tokens, 2, 32 * blocks), make.normal(5 * rows)
+    wide = make.normal(5, rows, 32 * blocks)
+    weights = kernels.pack(codes, exponents, bias), kernels.pack(wide, None, bias)
     return [kernels.expert_linear(x, weight, groups) for weight in weights]
 
 
 def delta_rule(kernels, shape):
-    """A prefill that is cut within a span, decodes over a span's end, a rejected draft, and a fault."""
-    tokens = Tokens(shape, [52, 20])
-    tokens.qkv[1][18, shape.key_heads * shape.key_size] = INF
+    """A prefill that is cut within a span, decodes over a span's end, a rejected draft, and faults."""
+    tokens = Tokens(shape, [52, 36, 3])
+    tokens.qkv[1][18, shape.key_heads * shape.key_size] = tokens.qkv[2][1, -1] = INF
+    tokens.qkv[2][2, shape.key_heads * shape.key_size] = NAN
     tokens.attach(CpuDeltaRule if isinstance(kernels, CpuKernels) else TritonDeltaRule, kernels.device)
     steps = [
         [(0, 0, 37), (1, 0, 15)],
-        [(1, 15, 16)],
+        [(1, 15, 16), (2, 0, 1)],
         [(0, 37, 52, 38), (1, 16, 17)],
-        [(0, 50, 51), (1, 17, 20)],
+        [(0, 49, 50), (1, 17, 18), (2, 1, 2)],
+        [(0, 50, 51), (1, 18, 31)],
+        [(0, 51, 52), (1, 31, 32), (2, 2, 3)],
+        [(1, 32, 33)],
+        [(1, 33, 36)],
     ]
     return [result for spans in steps for result in tokens.step(spans, padding=2)]
 
@@ -293,10 +301,12 @@ CASES = {
         attention, shape=AttentionShape(1, 2, 1, 512, 0.04, value_norm=True), block_size=64, normed=True
     ),
     "delta rule": partial(delta_rule, shape=DeltaShape(2, 4, 128, 128, 4)),
+    "delta rule, heads of 64": partial(delta_rule, shape=DeltaShape(1, 3, 64, 64, 3)),
     "delta rule, odd sizes": partial(delta_rule, shape=DeltaShape(1, 3, 32, 16, 3)),
     "activations": activations,
     "packed experts": partial(packed_experts, tokens=2),
     "packed experts, many tokens": partial(packed_experts, tokens=150),
+    "packed experts, odd rows": partial(packed_experts, tokens=9, rows=72),
     "latent attention": partial(attention, shape=AttentionShape(1, 2, 1, 64, 0.07, 512), block_size=64),
     "shared prefixes": partial(
         attention, shape=AttentionShape(1, 40, 2, 128, 0.09), block_size=64, forks=FORKS

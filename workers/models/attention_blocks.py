@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from samebits.kernels.attention.base import DecoderAttention, DeltaWeights, HeadNorms, LatentWeights
-from samebits.kernels.interface import SIGMOID, SILU, DecoderKernels, Matrix
+from samebits.kernels.interface import SIGMOID, DecoderKernels, Matrix
 from samebits.workers.parallel.tensor import TensorParallel
 
 
@@ -98,9 +98,8 @@ class DeltaBlock:
 
     def __call__(self, kernels: DecoderKernels[Any], x: Tensor, attention: DecoderAttention) -> Tensor:
         width = len(self.weights.log_rates) * len(self.gain)
-        projected, gates = kernels.linear(x, self.inputs), kernels.linear(x, self.gates)
+        # The small product first, so that a GPU fetches the large one's weights meanwhile.
+        gates, projected = kernels.linear(x, self.gates), kernels.linear(x, self.inputs)
         mixed = attention.apply_delta_rule(self.layer, projected[:, :-width], gates, self.weights)
-        normed = kernels.norm_heads(mixed, self.gain, self.epsilon)
-        return kernels.linear(
-            self.tensor.widen(kernels.activate(projected[:, -width:], normed, SILU)), self.output
-        )
+        gated = kernels.gated_norm(projected[:, -width:], mixed, self.gain, self.epsilon)
+        return kernels.linear(self.tensor.widen(gated), self.output)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samebits.kernels.interface import Activation, Matrix, Routing
+from samebits.kernels.interface import Activation, DecoderKernels, Matrix, Routing
 from samebits.workers.training import gradients
 from samebits.workers.training.registration import Gradients, kernels_for, operator
 
@@ -116,7 +116,7 @@ def combine(outputs: Tensor, weights: Tensor, shared: Tensor | None) -> Tensor:
     return kernels_for(outputs).combine(outputs, weights, shared)
 
 
-class TrainableKernels:
+class TrainableKernels(DecoderKernels[Tensor]):
     """DecoderKernels with gradients. A Matrix holds its values unpacked."""
 
     def embed(self, table: Matrix, ids: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ import json
 import openai
 import pytest
 
+from samebits.workers.checkpoints.locate import locate
 from tests.support.checkpoints import SMOLLM3
 from tests.support.server import Server
 
@@ -15,6 +16,7 @@ TOOL = {"name": "get_weather", "description": "The weather in a city.", "paramet
 
 @pytest.fixture(scope="module")
 def chat():
+    locate(SMOLLM3, weights=True)  # the server itself is offline
     parsers = "--enable-auto-tool-choice", "--tool-call-parser", "hermes", "--reasoning-parser", "qwen3"
     with Server(SMOLLM3, "--max-model-len", "1024", "--hang-timeout", "600", *parsers) as server:
         client = openai.OpenAI(

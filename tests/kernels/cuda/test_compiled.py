@@ -9,7 +9,6 @@ from pathlib import Path
 import pytest
 
 import samebits.kernels.cuda
-import samebits.kernels.cuda.hopper
 from samebits.kernels.cuda.launch import Hardware
 from tests.support.triton_offline import SHARED_BYTES
 
@@ -18,8 +17,9 @@ LEFT_IN_REGISTERS = re.compile(r"wgmma\.mma_async\S* \{[^}]*\}, \{")
 SLOW = pytest.mark.slow
 
 
-def launched_kernels(package):
-    source = "".join(path.read_text() for path in Path(package.__file__).parent.glob("*.py"))
+def launched_kernels(has_gluon):
+    paths = Path(samebits.kernels.cuda.__file__).parent.rglob("*.py")
+    source = "".join(path.read_text() for path in paths if has_gluon or path.parent.name != "hopper")
     # Attention's kernels go through a local `run`, which launches its argument.
     return set(re.findall(r" (?:launch|run)\(\s*(?:\w+\.)?(\w+),", source)) - {"kernel"}
 
@@ -47,8 +47,7 @@ def test_kernels_compile_to_exact_instructions(capability, form, tmp_path):
 
     kernels.remove(control[0])
     has_gluon = form == "fastest" and Hardware(capability, 0, 0).has_gluon
-    in_gluon = launched_kernels(samebits.kernels.cuda.hopper) if has_gluon else set()
-    assert {kernel["name"] for kernel in kernels} == launched_kernels(samebits.kernels.cuda) | in_gluon
+    assert {kernel["name"] for kernel in kernels} == launched_kernels(has_gluon)
     if capability == 90:
         drained = [kernel["ptx"] for kernel in kernels if kernel["name"] in ("_dense", "_grouped")]
         assert any(may_race(ptx.replace("aligned 0; mov", "")) for ptx in drained)

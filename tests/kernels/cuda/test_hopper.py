@@ -50,16 +50,23 @@ def launched(monkeypatch):
     return names
 
 
-def streamed_tiles():
-    for fp8 in (False, True):
-        found = [tile for tokens in (1, 16, 64, 256) for tile in candidates(Product(1, 1, fp8=fp8), tokens)]
-        found += [tile for product, tiles in read_table().items() if product.fp8 == fp8 for tile in tiles]
-        for tile in dict.fromkeys(replace(tile, prefetch=1) for tile in found if tile.streamed):
-            name = f"{tile.tokens}x{tile.rows}x{tile.depth}-{tile.warps}-{tile.stages}{'-fp8' * fp8}"
-            yield pytest.param(tile, fp8, id=name)
+def streamed_tiles(**storage):
+    like = Product(1, 1, **storage)
+    found = [tile for tokens in (1, 16, 64, 256) for tile in candidates(like, tokens)]
+    for product, tiles in read_table().items():
+        found += tiles if (product.fp8, product.mxfp4) == (like.fp8, like.mxfp4) else []
+    return list(dict.fromkeys(replace(tile, prefetch=1) for tile in found if tile.streamed))
 
 
-@pytest.mark.parametrize(("tile", "fp8"), list(streamed_tiles()))
+def name_of(tile):
+    if isinstance(tile, Tile):
+        return f"{tile.tokens}x{tile.rows}x{tile.depth}-{tile.warps}-{tile.stages}"
+    return "fp8" if tile else "bf16"
+
+
+@pytest.mark.parametrize(
+    ("tile", "fp8"), [(tile, fp8) for fp8 in (False, True) for tile in streamed_tiles(fp8=fp8)], ids=name_of
+)
 def test_every_tile_gives_the_bits_of_the_cpu(launched, tile, fp8):
     def products(kernels):
         make = kernel_cases.Inputs(kernels)
@@ -72,6 +79,15 @@ def test_every_tile_gives_the_bits_of_the_cpu(launched, tile, fp8):
 
     kernel_cases.assert_agree(products(OneTile(tile)), products(CPU))
     assert launched == {"_streamed_fp8" if tile.groups else "_streamed"}
+
+
+@pytest.mark.parametrize("tile", streamed_tiles(mxfp4=True), ids=name_of)
+def test_every_mxfp4_tile_gives_the_bits_of_the_cpu(launched, tile):
+    def product(kernels):
+        return kernel_cases.packed_experts(kernels, 2 * tile.tokens + 3, rows=272, blocks=81)[:1]
+
+    kernel_cases.assert_agree(product(OneTile(tile)), product(CPU))
+    assert "_streamed_mxfp4" in launched
 
 
 @triton.jit
