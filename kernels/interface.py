@@ -167,6 +167,11 @@ class DecoderKernels(Protocol[GroupsT]):
     def expert_linear(self, x: Tensor, weight: Matrix, groups: GroupsT) -> Tensor:
         """`linear` by each slot's expert: [tokens, (slots,) columns] to [tokens, slots, rows]."""
 
+    def expert_activated_linear(
+        self, x: Tensor, weight: Matrix, groups: GroupsT, activation: Activation
+    ) -> Tensor:
+        return self.gate_halves(self.expert_linear(x, weight, groups), activation)
+
     @abstractmethod
     def combine(self, outputs: Tensor, weights: Tensor, shared: Tensor | None = None) -> Tensor:
         """The weighted sum of [tokens, slots, width] over its slots, plus the shared experts' output."""

@@ -1,4 +1,4 @@
-"""The gated activations that no matrix product applies itself, and the cap on logits."""
+"""Gated activations, and the cap on logits."""
 
 import triton
 import triton.language as tl
@@ -11,6 +11,23 @@ from samebits.kernels.interface import Activation
 
 _COLUMNS = tl.constexpr(1024)
 _GELU_LINEAR, _GELU_CUBIC = tl.constexpr(arithmetic.GELU_LINEAR), tl.constexpr(arithmetic.GELU_CUBIC)
+
+
+@triton.jit
+def activated(
+    gate: tl.tensor, x: tl.tensor, slope: tl.tensor, limit: tl.tensor, KIND: tl.constexpr
+) -> tl.tensor:
+    if KIND == "silu":
+        gate = over_one_plus_exp(gate, gate, False)
+    elif KIND == "gelu":
+        gate = over_one_plus_exp(gate, gate * ((gate * gate) * _GELU_CUBIC + _GELU_LINEAR), False)
+    elif KIND == "clamped":  # by comparisons, which let a NaN through
+        gate = tl.where(gate > limit, limit, gate)
+        gate = over_one_plus_exp(gate, gate * slope, False)
+        x = tl.where(x > limit, limit, tl.where(x < -limit, -limit, x)) + 1.0
+    elif KIND == "sigmoid":
+        gate = over_one_plus_exp(1.0, gate, False)
+    return gate * x
 
 
 @triton.jit(do_not_specialize=["gate_stride"])
@@ -31,17 +48,7 @@ def _activate(
     pass_through()
     gate = tl.load(gates + row * gate_stride + columns * GATE_STEP, inside).to(tl.float32)
     x = tl.load(source + row * source_stride + columns, inside).to(tl.float32)
-    if KIND == "silu":
-        gate = over_one_plus_exp(gate, gate, False)
-    elif KIND == "gelu":
-        gate = over_one_plus_exp(gate, gate * ((gate * gate) * _GELU_CUBIC + _GELU_LINEAR), False)
-    elif KIND == "clamped":  # by comparisons, which let a NaN through
-        gate = tl.where(gate > limit, limit, gate)
-        gate = over_one_plus_exp(gate, gate * slope, False)
-        x = tl.where(x > limit, limit, tl.where(x < -limit, -limit, x)) + 1.0
-    elif KIND == "sigmoid":
-        gate = over_one_plus_exp(1.0, gate, False)
-    tl.store(out + row * width + columns, gate * x, inside)
+    tl.store(out + row * width + columns, activated(gate, x, slope, limit, KIND), inside)
 
 
 def activate(gate: Tensor, x: Tensor, activation: Activation) -> Tensor:

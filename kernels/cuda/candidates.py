@@ -131,10 +131,15 @@ def _suits(tile: Tile, product: Product, tokens: int) -> bool:
     return not product.fp8 or (tile.swapped and tile.depth <= FP8_BLOCK)
 
 
+def _padded(tile: Tile) -> int:
+    """A warp group takes 64 tokens. That can be worth it for very few, if it has so few rows that it spreads."""
+    return 64 if tile.streamed and not tile.swapped and tile.rows <= 16 else 16
+
+
 def candidates(product: Product, tokens: int) -> list[Tile]:
     height = tokens * product.share
     if product.mxfp4:
         tiles = _tiles(_MXFP4, swapped=True, streamed=True)
     else:
         tiles = [tile for tile in _ALL if _suits(tile, product, tokens)]
-    return [tile for tile in tiles if min(height / 4, 64) <= tile.tokens <= max(4 * height, 16)]
+    return [tile for tile in tiles if min(height / 4, 64) <= tile.tokens <= max(4 * height, _padded(tile))]

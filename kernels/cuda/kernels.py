@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from samebits.kernels.cuda.activations import activate, softcap
-from samebits.kernels.cuda.matmul import dense_product, expert_product
+from samebits.kernels.cuda.matmul import dense_product, expert_product, mxfp4_product
 from samebits.kernels.cuda.mxfp4 import repack
 from samebits.kernels.cuda.norm import gated_norm, norm
 from samebits.kernels.cuda.routing import ExpertGroups, combine, group, route
@@ -92,7 +92,24 @@ class CudaKernels(KernelSet[ExpertGroups]):
         return self._by_expert(x, weight, groups, gated=True)
 
     def expert_linear(self, x: Tensor, weight: Matrix, groups: ExpertGroups) -> Tensor:
+        if weight.is_mxfp4:
+            return self._by_mxfp4(x, weight, groups, None)
         return self._by_expert(x, weight, groups, gated=False)
+
+    def expert_activated_linear(
+        self, x: Tensor, weight: Matrix, groups: ExpertGroups, activation: Activation
+    ) -> Tensor:
+        if weight.is_mxfp4:
+            return self._by_mxfp4(x, weight, groups, activation)
+        return super().expert_activated_linear(x, weight, groups, activation)
+
+    def _by_mxfp4(
+        self, x: Tensor, weight: Matrix, groups: ExpertGroups, activation: Activation | None
+    ) -> Tensor:
+        product = _product(weight, activation is not None, experts=groups.experts, slots=groups.ids.shape[1])
+        return self.multiply(
+            product, len(x), partial(mxfp4_product, x, weight, groups=groups, activation=activation)
+        )
 
     def _by_expert(self, x: Tensor, weight: Matrix, groups: ExpertGroups, *, gated: bool) -> Tensor:
         product = _product(weight, gated, experts=groups.experts, slots=groups.ids.shape[1])

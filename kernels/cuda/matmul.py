@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from samebits.kernels.cuda.activations import activate
 from samebits.kernels.cuda.elementary import over_one_plus_exp
 from samebits.kernels.cuda.launch import (
     HOPPER,
@@ -29,7 +30,7 @@ from samebits.kernels.cuda.routing import ExpertGroups, sorted_tile, unsorted_ti
 from samebits.kernels.cuda.tiles import Tile
 from samebits.kernels.cuda.weights import FP8_BLOCK, as_loaded, weight_rows, widen_fp8
 from samebits.kernels.gathered import side_by_side
-from samebits.kernels.interface import Matrix
+from samebits.kernels.interface import Activation, Matrix
 
 # Tiles are walked in bands this many token tiles high, so that their operands meet in the L2 cache.
 _BAND = tl.constexpr(8)
@@ -372,16 +373,9 @@ def expert_product(x: Tensor, weight: Matrix, tile: Tile, groups: ExpertGroups, 
     experts, slots, slot_count = groups.experts, groups.ids.shape[1], groups.ids.numel()
     width = weight.rows // (2 if gated else 1)
     out = torch.empty((len(x), slots, width), dtype=torch.bfloat16, device=x.device)
-    if weight.is_mxfp4:
-        tile = _settled(tile, x, weight, not gated and weight.rows % 16 == 0)
-    else:
-        tile = _settled(tile, x, weight, groups.members is None and weight.bias is None and not tile.groups)
+    by_slot = groups.members is None and weight.bias is None and not tile.groups and not weight.is_mxfp4
+    tile = _settled(tile, x, weight, by_slot)
     inputs = _readable(x.flatten(0, 1), tile) if x.ndim == 4 else x.flatten(0, -2)
-    if tile.streamed and weight.is_mxfp4:
-        from samebits.kernels.cuda.hopper.mxfp4_matmul import stream_mxfp4
-
-        stream_mxfp4(side_by_side(inputs) if inputs.ndim == 3 else inputs, weight, tile, groups, out)
-        return out
     if tile.streamed:
         from samebits.kernels.cuda.hopper.matmul import stream_by_slot
 
@@ -398,4 +392,22 @@ def expert_product(x: Tensor, weight: Matrix, tile: Tile, groups: ExpertGroups, 
         num_warps=tile.warps,
         num_stages=tile.stages,
     )
+    return out
+
+
+def mxfp4_product(
+    x: Tensor, weight: Matrix, tile: Tile, groups: ExpertGroups, activation: Activation | None
+) -> Tensor:
+    """`expert_product` of MXFP4. With an `activation`, the first half of the rows gates the second."""
+    width = weight.rows // (2 if activation else 1)
+    if not _settled(tile, x, weight, width % 16 == 0).streamed:
+        both = expert_product(x, weight, tile, groups, gated=False)
+        if activation is None:
+            return both
+        return activate(*both.flatten(0, 1).chunk(2, -1), activation).view(*groups.ids.shape, width)
+    from samebits.kernels.cuda.hopper.mxfp4_matmul import stream_mxfp4
+
+    out = x.new_empty((*groups.ids.shape, width))
+    inputs = side_by_side(x.flatten(0, 1)) if x.ndim == 4 else x.flatten(0, -2)
+    stream_mxfp4(inputs, weight, tile, groups, activation, out)
     return out

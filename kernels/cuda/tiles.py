@@ -133,13 +133,16 @@ def attention_tile(shape: AttentionShape, *, decode: bool, rows: int = 1) -> Att
         return AttentionTile(16, 8, 1)
     if hardware().capability != HOPPER:
         return AttentionTile(16 if decode or wide else 64, 4, 2)
+    lanes = 8 if shape.heads <= 8 * shape.kv_heads else 16
+    if wide and not decode:
+        return AttentionTile(64, 8, 3, tma=True)
     if wide:
-        return AttentionTile(16, 8, 5, tma=True) if decode else AttentionTile(64, 8, 3, tma=True)
+        return AttentionTile(16, 8, 5, tma=True) if shape.uses_mla else AttentionTile(lanes, 4, 3, programs=2)
     if not decode:
         return AttentionTile(64, 4, 5, tma=True)
     # Where there are many jobs for each processor, light programs keep more of them in flight.
     warps, stages = (2, 3) if rows * shape.kv_heads > 4 * hardware().processors else (4, 5)
-    return AttentionTile(8 if shape.heads <= 8 * shape.kv_heads else 16, warps, stages, programs=3)
+    return AttentionTile(lanes, warps, stages, programs=3)
 
 
 def prefix_tile(shape: AttentionShape) -> AttentionTile:

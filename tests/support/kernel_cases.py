@@ -111,7 +111,7 @@ def activations(kernels):
     ]
 
 
-def packed_experts(kernels, tokens, rows=80, blocks=5):
+def packed_experts(kernels, tokens, rows=96, blocks=5, with_bf16=True):
     """MXFP4 with biases, and bf16 with biases, over a depth that no tile divides."""
     make = Inputs(kernels)
     groups = kernels.group(make.place(make.random.choice([0, 1, 1, 4], (tokens, 2)), torch.int32), 5)
@@ -119,9 +119,17 @@ def packed_experts(kernels, tokens, rows=80, blocks=5):
     exponents = make.place(make.random.integers(118, 126, (5, rows, blocks)), torch.uint8)
     exponents[:, 0], exponents[:, 1], exponents[:, 2] = 0, 1, 200
     x, bias = make.normal(tokens, 2, 32 * blocks), make.normal(5 * rows)
-    wide = make.normal(5, rows, 32 * blocks)
-    weights = kernels.pack(codes, exponents, bias), kernels.pack(wide, None, bias)
-    return [kernels.expert_linear(x, weight, groups) for weight in weights]
+    packed = kernels.pack(codes, exponents, bias)
+    clamped = Activation("clamped", 1.702, 2.0)
+    results = [
+        kernels.expert_linear(x, packed, groups),
+        kernels.expert_activated_linear(x[:, 0], packed, groups, clamped),
+    ]
+    if with_bf16:
+        results.append(
+            kernels.expert_linear(x, kernels.pack(make.normal(5, rows, 32 * blocks), None, bias), groups)
+        )
+    return results
 
 
 def delta_rule(kernels, shape):

@@ -76,7 +76,7 @@ def main(arguments=None):
     known = [*REAL_MODELS, *FAMILIES]
     parser = argparse.ArgumentParser(description="Record answers on a GPU.")
     parser.add_argument("folder", type=Path)
-    parser.add_argument("names", nargs="*", help=f"of {', '.join(known)}; by default all but granite")
+    parser.add_argument("names", nargs="*", help=f"of {', '.join(known)}; by default all but granite-3.1")
     parser.add_argument("--groups", action="store_true", help="several samples of each prompt")
     args = parser.parse_args(arguments)
     if unknown := [name for name in args.names if name not in known]:
@@ -87,7 +87,7 @@ def main(arguments=None):
     versions |= {"cuda": torch.version.cuda, "python": platform.python_version()}
     origin = {"device": torch.cuda.get_device_name(), "versions": versions}
     args.folder.mkdir(parents=True, exist_ok=True)
-    for name in args.names or [name for name in known if name != "granite"]:
+    for name in args.names or [name for name in known if name != "granite-3.1"]:
         path = args.folder / f"{name}.json"
         path.write_text(json.dumps(origin | record(name, "cuda", args.groups), separators=(",", ":")) + "\n")
         print(f"Recorded {path}", flush=True)

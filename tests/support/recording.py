@@ -9,7 +9,7 @@ from samebits.workers.messages import Request, Sampling
 from tests.support.checkpoints import GRANITE, SMOLLM2, tiny_checkpoint
 from tests.support.engine import run
 
-REAL_MODELS = {"smollm2": SMOLLM2, "granite": GRANITE}
+REAL_MODELS = {"smollm2": SMOLLM2, "granite-3.1": GRANITE}
 LENGTH = 1280
 
 

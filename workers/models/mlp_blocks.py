@@ -50,7 +50,7 @@ class Experts:
         if self.activation.kind == "silu":
             inner = kernels.expert_gated_linear(x, self.gate_up, groups)
         else:
-            inner = kernels.gate_halves(kernels.expert_linear(x, self.gate_up, groups), self.activation)
+            inner = kernels.expert_activated_linear(x, self.gate_up, groups, self.activation)
         return kernels.expert_linear(self.tensor.widen(inner), self.down, groups)
 
 

@@ -1,7 +1,5 @@
 """The launches of the gated delta rule."""
 
-from typing import NamedTuple
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -14,17 +12,7 @@ from samebits.kernels.cuda.delta_rule.records import HEADER
 from samebits.kernels.cuda.delta_rule.scan import keep, scan
 from samebits.kernels.cuda.launch import Constants, hardware, launch, upload
 
-
-class _Tile(NamedTuple):
-    rows: int  # of a state
-    warps: int
-    registers: int | None = None
-    stages: int = 3
-
-
-# With fewer than four warps no product is asynchronous, so a state can stay in registers.
-_SCAN = _Tile(32, 2)
-_PREPARE = _Tile(0, 4)
+_SCAN_ROWS = 64  # of a state
 
 
 class TritonDeltaRule(DeltaRule):
@@ -61,7 +49,7 @@ class TritonDeltaRule(DeltaRule):
 
             decode(sequences, record.value_heads, inputs, tuple(weights), out, *common)
             return out
-        spans, rows = self._most_spans(len(qkv)), min(_SCAN.rows, record.value_size)
+        spans, rows = self._most_spans(len(qkv)), min(_SCAN_ROWS, record.value_size)
         prepared = (
             qkv.new_empty((spans, record.key_heads, 2, DELTA_SPAN, record.key_size)),
             qkv.new_empty((spans, record.value_heads, DELTA_SPAN, record.value_size)),
@@ -72,19 +60,9 @@ class TritonDeltaRule(DeltaRule):
             (spans, record.key_heads, 2 + record.group),
             weights.taps.view(-1, record.taps).T.contiguous(),
         )
-        launch(convolve, grid, inputs, taps, prepared, *common, num_warps=_PREPARE.warps)
+        launch(convolve, grid, inputs, taps, prepared, *common)
         launch(find_mixers, (spans, record.value_heads), inputs, weights[1:], prepared, *common, num_warps=1)
         grid = sequences, record.value_heads, record.value_size // rows
-        launch(
-            scan,
-            grid,
-            prepared,
-            out,
-            rows,
-            *common,
-            num_warps=_SCAN.warps,
-            num_stages=_SCAN.stages,
-            maxnreg=_SCAN.registers,
-        )
+        launch(scan, grid, prepared, out, rows, *common, num_warps=4 if rows == _SCAN_ROWS else 2)
         launch(keep, (sequences, record.value_heads), inputs, prepared, *common)
         return out

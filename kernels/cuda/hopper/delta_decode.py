@@ -12,11 +12,11 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from samebits.kernels.cuda.delta_rule import records, span
 from samebits.kernels.cuda.delta_rule.records import HEADER, SPAN
 from samebits.kernels.cuda.elementary import over_one_plus_exp
-from samebits.kernels.cuda.hopper.pipeline import Shared, column_numbers, row_numbers, rows_layout
+from samebits.kernels.cuda.hopper.pipeline import Shared, column_numbers, load_async, row_numbers, rows_layout
 from samebits.kernels.cuda.launch import admit_next, launch, wait_for_previous
 
 WARPS = gl.constexpr(4)
-REGISTERS = 128
+_REGISTERS = 168  # so that three programs fit on a processor
 # The warps divide a state's rows among them, and each has all of a span's small matrices.
 _SUMS = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [WARPS.value, 1], [16, 8]))
 _LEFT = gl.constexpr(gl.DotOperandLayout(0, _SUMS.value, 2))
@@ -147,9 +147,7 @@ def _fetch_state(state: Shared, stored: gl.tensor, begun: gl.tensor) -> None:
     SIZE: gl.constexpr = state.shape[0]
     ROWS: gl.constexpr = rows_layout(SIZE, SIZE, WARPS)
     rows = row_numbers(SIZE, ROWS)
-    async_copy.async_copy_global_to_shared(
-        state, stored + rows * SIZE + column_numbers(SIZE, ROWS), (rows >= 0) & begun
-    )
+    load_async(state, stored + rows * SIZE + column_numbers(SIZE, ROWS), (rows >= 0) & begun)
     async_copy.commit_group()
 
 
@@ -259,4 +257,4 @@ def _decode(
 
 
 def decode(sequences: int, heads: int, *arguments: object) -> None:
-    launch(_decode, (heads, sequences), *arguments, num_warps=WARPS.value, maxnreg=REGISTERS)
+    launch(_decode, (heads, sequences), *arguments, num_warps=WARPS.value, maxnreg=_REGISTERS)

@@ -12,6 +12,7 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
+from samebits.kernels.cuda.activations import activated
 from samebits.kernels.cuda.hopper.pipeline import (
     Shared,
     await_turn,
@@ -19,6 +20,7 @@ from samebits.kernels.cuda.hopper.pipeline import (
     buffers,
     column_numbers,
     describe,
+    load_async,
     load_box,
     slot,
     sums_layout,
@@ -37,7 +39,7 @@ from samebits.kernels.cuda.mxfp4 import STRIP, WORDS, widen_mxfp4
 from samebits.kernels.cuda.routing import ExpertGroups, sorted_tile, unsorted_tile
 from samebits.kernels.cuda.tiles import Tile
 from samebits.kernels.cuda.weights import as_loaded
-from samebits.kernels.interface import Matrix
+from samebits.kernels.interface import Activation, Matrix
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,16 @@ class _Form:
     stages: int
     slots_per_input: int
     padded_experts: int
+    activation: str  # if there is one, half of a tile's rows are of the gate
+    admit: int
+
+    @property
+    def parts(self) -> int:
+        return 2 if self.activation else 1
+
+    @property
+    def outputs(self) -> int:
+        return self.rows // self.parts
 
     @property
     def ahead(self) -> bool:
@@ -63,12 +75,12 @@ def _ask(inputs: gl.tuple, weights: gl.tuple, filled: Shared, step: gl.tensor, d
     wanted = step * STRIP < depth
     columns = column_numbers(STRIP, gl.constexpr(starts.type.layout))
     inside = taken & (columns < depth - step * STRIP)
-    async_copy.async_copy_global_to_shared(slot(x_ring, step), starts + columns + step * STRIP, inside)
+    load_async(slot(x_ring, step), starts + columns + step * STRIP, inside)
     async_copy.commit_group()
-    arrival = slot(filled, step)
+    arrival, strip = slot(filled, step), (first_strip + step) * sources[0].block_shape[0]
     mbarrier.expect(arrival, sources[0].block_type.nbytes + sources[1].block_type.nbytes, wanted)
-    load_box(sources[0], [first_strip + step, first_output, 0], arrival, slot(rings[0], step), wanted)
-    load_box(sources[1], [first_strip + step, first_output], arrival, slot(rings[1], step), wanted)
+    load_box(sources[0], [strip, first_output, 0], arrival, slot(rings[0], step), wanted)
+    load_box(sources[1], [strip, first_output], arrival, slot(rings[1], step), wanted)
 
 
 @gluon.jit
@@ -110,6 +122,9 @@ def _multiply(
         rows = _widened(rings, 0, SUMS, FORM)
     gl.assume(steps > 0)
     for step in range(steps):
+        if FORM.admit == 2:
+            if step + FORM.stages >= steps:
+                admit_next()
         async_copy.wait_group(FORM.stages - 2)
         hopper.fence_async_shared()
         tl.debug_barrier()
@@ -142,9 +157,9 @@ def _prefetch(
 ) -> None:
     """Ask the L2 cache for the tile's rows in `count` strips. Each thread takes 16 rows of one."""
     threads = thread_numbers(FORM)
-    for at in range(0, count, 512 * FORM.warps // FORM.rows):
-        strips = first + gl.minimum(at + threads // (FORM.rows // 16), count - 1)
-        rows = gl.minimum(first_output + threads % (FORM.rows // 16) * 16, width - 16)
+    for at in range(0, count, 512 * FORM.warps // FORM.outputs):
+        strips = first + gl.minimum(at + threads // (FORM.outputs // 16), count - 1)
+        rows = gl.minimum(first_output + threads % (FORM.outputs // 16) * 16, width - 16)
         prefetch(words + (strips.to(gl.int64) * width + rows) * WORDS, gl.to_tensor(16 * WORDS))
 
 
@@ -165,34 +180,46 @@ def _streamed_mxfp4(
     out: gl.tensor,
     width: gl.tensor,
     depth: gl.tensor,
+    slope_and_limit: gl.tuple,
     FORM: gl.constexpr,
 ) -> None:
     ROWS: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [FORM.warps, 1], [1, 0])
-    across, strips = gl.cdiv(width, FORM.rows), gl.cdiv(depth, STRIP)
-    tile, first_output = gl.program_id(0) // across, gl.program_id(0) % across * FORM.rows
+    across, strips = gl.cdiv(width, FORM.outputs), gl.cdiv(depth, STRIP)
+    tile, first_output = gl.program_id(0) // across, gl.program_id(0) % across * FORM.outputs
     lanes = gl.arange(0, FORM.tokens, gl.SliceLayout(1, ROWS))
-    admit_next()
+    if FORM.admit == 0:
+        admit_next()
     if members is None:
         # Right unless the router is still running, and a wrong guess costs only time.
         guess = gl.load(ids + tile, early_strips > 0, -1, volatile=True)
         if (guess >= 0) & (guess < expert_count):
-            _prefetch(words, guess * strips, early_strips, first_output, width, FORM)
+            _prefetch(
+                words, guess * strips * FORM.parts, early_strips * FORM.parts, first_output, width, FORM
+            )
         wait_for_previous()
         expert, slots, taken = unsorted_tile(tile, ids, slot_count, lanes)
     else:
         wait_for_previous()
         experts = gl.arange(0, FORM.padded_experts, gl.BlockedLayout([1], [32], [FORM.warps], [0]))
         expert, slots, taken = sorted_tile(tile, (members, counts, slot_count, expert_count), experts, lanes)
+    if FORM.admit == 1:
+        admit_next()
     if expert >= 0:
         places, present = slots.to(gl.int64)[:, None], taken[:, None]
         starts = x + places // FORM.slots_per_input * x_stride
         sums = _multiply(starts, present, (codes, powers), (expert * strips, first_output), depth, FORM)
         if bias is not None:
-            outputs = first_output + gl.arange(0, FORM.rows, gl.SliceLayout(1, sums.type.layout))
-            sums += gl.load(bias + expert * width + outputs, outputs < width).to(gl.float32)[:, None]
-        result = gl.convert_layout(sums.to(gl.bfloat16).permute([1, 0]), ROWS)
-        columns = first_output + column_numbers(FORM.rows, ROWS)
-        gl.store(out + places * width + columns, result, present & (columns < width))
+            rows = gl.arange(0, FORM.rows, gl.SliceLayout(1, sums.type.layout))
+            outputs, matrices = first_output + rows % FORM.outputs, expert * FORM.parts + rows // FORM.outputs
+            sums += gl.load(bias + matrices * width + outputs, outputs < width).to(gl.float32)[:, None]
+        result = sums.to(gl.bfloat16).permute([1, 0])
+        if FORM.parts == 2:
+            PAIRS: gl.constexpr = gl.BlockedLayout([1, 8, 2], [4, 8, 1], [FORM.warps, 1, 1], [2, 1, 0])
+            halves = result.reshape([FORM.tokens, 2, FORM.outputs]).permute([0, 2, 1])
+            gate, up = gl.split(gl.convert_layout(halves, PAIRS).to(gl.float32))
+            result = activated(gate, up, slope_and_limit[0], slope_and_limit[1], FORM.activation)
+        columns = first_output + column_numbers(FORM.outputs, ROWS)
+        gl.store(out + places * width + columns, gl.convert_layout(result, ROWS), present & (columns < width))
 
 
 @cache
@@ -200,21 +227,31 @@ def _plain(bits: int) -> gl.NVMMASharedLayout:
     return gl.NVMMASharedLayout(swizzle_byte_width=0, element_bitwidth=bits, rank=2)
 
 
-def stream_mxfp4(x: Tensor, weight: Matrix, tile: Tile, groups: ExpertGroups, out: Tensor) -> None:
+ADMIT = 1
+
+
+def stream_mxfp4(
+    x: Tensor, weight: Matrix, tile: Tile, groups: ExpertGroups, activation: Activation | None, out: Tensor
+) -> None:
     """`x` has a row for each token or for each slot."""
     assert weight.scales is not None
-    slot_count, words, strips = groups.ids.numel(), as_loaded(weight), weight.scales.shape[1]
+    slot_count, words, width = groups.ids.numel(), as_loaded(weight), out.shape[-1]
     tokens = tile.tokens if groups.members is not None else max(tile.tokens, power_of_two(slot_count))
-    form = _Form(
-        tokens, tile.rows, tile.warps, tile.stages, slot_count // len(x), power_of_two(groups.experts)
-    )
-    early_strips = min((tile.prefetch << 20) // (slot_count * words[0, 0].nbytes), strips)
+    sizes = tokens, tile.rows, tile.warps, tile.stages, slot_count // len(x), power_of_two(groups.experts)
+    form = _Form(*sizes, activation.kind if activation else "", ADMIT)
+    early_strips = min((tile.prefetch << 20) // (slot_count * words[0, 0].nbytes), words.shape[1])
     launch(
         _streamed_mxfp4,
-        (groups.most_tiles(tokens) * ceil_div(weight.rows, tile.rows),),
-        *(x, x.stride(0), describe(words.flatten(0, 1), [1, tile.rows, WORDS.value])),
-        TensorDescriptor.from_tensor(weight.scales.flatten(0, 1), [1, tile.rows], _plain(32)),
+        (groups.most_tiles(tokens) * ceil_div(width, form.outputs),),
+        *(
+            x,
+            x.stride(0),
+            describe(words.view(-1, width, WORDS.value), [form.parts, form.outputs, WORDS.value]),
+        ),
+        TensorDescriptor.from_tensor(weight.scales.view(-1, width), [form.parts, form.outputs], _plain(32)),
         *(words, early_strips, weight.bias, groups.ids, groups.members, groups.counts),
-        *(slot_count, groups.experts, out, weight.rows, weight.columns, Constants(form)),
+        *(slot_count, groups.experts, out, width, weight.columns),
+        (float(activation.slope), float(activation.limit)) if activation else None,
+        Constants(form),
         num_warps=tile.warps,
     )

@@ -8,12 +8,14 @@ import triton.language as tl
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 Shared: TypeAlias = gl.shared_memory_descriptor
-# Triton renamed this, and from 3.9 the old name raises an error.
+# Triton renamed these, and from 3.9 the old names raise an error.
 load_box = tma.async_load if hasattr(tma, "async_load") else tma.async_copy_global_to_shared
+load_async = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 
 
 @cache

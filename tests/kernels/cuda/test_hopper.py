@@ -84,10 +84,10 @@ def test_every_tile_gives_the_bits_of_the_cpu(launched, tile, fp8):
 @pytest.mark.parametrize("tile", streamed_tiles(mxfp4=True), ids=name_of)
 def test_every_mxfp4_tile_gives_the_bits_of_the_cpu(launched, tile):
     def product(kernels):
-        return kernel_cases.packed_experts(kernels, 2 * tile.tokens + 3, rows=272, blocks=81)[:1]
+        return kernel_cases.packed_experts(kernels, 2 * tile.tokens + 3, rows=288, blocks=81, with_bf16=False)
 
     kernel_cases.assert_agree(product(OneTile(tile)), product(CPU))
-    assert "_streamed_mxfp4" in launched
+    assert launched - {"_group"} == {"_streamed_mxfp4"}
 
 
 @triton.jit
