@@ -176,6 +176,10 @@ class DecoderKernels(Protocol[GroupsT]):
     def combine(self, outputs: Tensor, weights: Tensor, shared: Tensor | None = None) -> Tensor:
         """The weighted sum of [tokens, slots, width] over its slots, plus the shared experts' output."""
 
+    def gated_combine(self, outputs: Tensor, weights: Tensor, shared: Tensor, gate: Tensor) -> Tensor:
+        """The shared experts' output is scaled by the sigmoid of `gate`, [tokens, 1]."""
+        return self.combine(outputs, weights, self.activate(gate, shared, SIGMOID))
+
 
 class KernelSet(DecoderKernels[GroupsT]):
     """One implementation of all the operations, on one device."""

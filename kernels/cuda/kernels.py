@@ -118,6 +118,9 @@ class CudaKernels(KernelSet[ExpertGroups]):
     def combine(self, outputs: Tensor, weights: Tensor, shared: Tensor | None = None) -> Tensor:
         return combine(outputs, weights, shared)
 
+    def gated_combine(self, outputs: Tensor, weights: Tensor, shared: Tensor, gate: Tensor) -> Tensor:
+        return combine(outputs, weights, shared, gate)
+
     def truncate(self, logits: Tensor, truncation: Truncation) -> Tensor:
         return truncate(logits, truncation)
 

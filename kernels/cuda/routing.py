@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from samebits.kernels import arithmetic
+from samebits.kernels.cuda.activations import activated
 from samebits.kernels.cuda.elementary import INFINITY, LOG2_E, exp2, over_one_plus_exp, to_ordered, tree_sum
 from samebits.kernels.cuda.launch import (
     Constants,
@@ -178,6 +179,7 @@ def _combine(
     outputs: tl.tensor,
     weights: tl.tensor,
     shared: tl.tensor,
+    gates: tl.tensor,
     out: tl.tensor,
     width: tl.tensor,
     SLOTS: tl.constexpr,
@@ -192,17 +194,21 @@ def _combine(
         output = tl.load(outputs + (token * SLOTS + slot) * width + columns, inside).to(tl.float32)
         total = tl.fma(output, tl.load(weights + token * SLOTS + slot), total)
     if shared is not None:
-        total += tl.load(shared + token * width + columns, inside).to(tl.float32)
+        output = tl.load(shared + token * width + columns, inside).to(tl.float32)
+        if gates is not None:
+            gate = tl.load(gates + token + 0 * columns).to(tl.float32)
+            output = activated(gate, output, 1.0, 0.0, "sigmoid").to(tl.bfloat16).to(tl.float32)
+        total += output
     tl.store(out + token * width + columns, total, inside)
 
 
-def combine(outputs: Tensor, weights: Tensor, shared: Tensor | None) -> Tensor:
+def combine(outputs: Tensor, weights: Tensor, shared: Tensor | None, gate: Tensor | None = None) -> Tensor:
     tokens, slots, width = outputs.shape
     out = outputs.new_empty((tokens, width))
     launch(
         _combine,
         (tokens, ceil_div(width, _COMBINE_COLUMNS)),
-        *(outputs.contiguous(), weights.contiguous(), None if shared is None else shared.contiguous()),
+        *(None if x is None else x.contiguous() for x in (outputs, weights, shared, gate)),
         *(out, width, slots, _COMBINE_COLUMNS),
     )
     return out

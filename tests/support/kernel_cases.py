@@ -172,6 +172,7 @@ def experts(kernels, tokens, count=5, **kind):
         outputs,
         kernels.combine(outputs, weights),
         kernels.combine(outputs, weights, make.normal(tokens, 80)),
+        kernels.gated_combine(outputs, weights, make.normal(tokens, 80), make.normal(tokens, 1, scale=3)),
     ]
 
 

@@ -8,14 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samebits.kernels.interface import (
-    SIGMOID,
-    SILU,
-    Activation,
-    DecoderKernels,
-    Matrix,
-    Routing,
-)
+from samebits.kernels.interface import SILU, Activation, DecoderKernels, Matrix, Routing
 from samebits.workers.parallel.experts import ExpertExchange
 from samebits.workers.parallel.tensor import TensorParallel
 
@@ -88,7 +81,8 @@ class Mixture:
         # First, so that a GPU fetches their weights while the router runs.
         shared = self.shared(kernels, x) if self.shared else None
         if shared is not None and self.shared_gate:
-            shared = kernels.activate(kernels.linear(x, self.shared_gate), shared, SIGMOID)
+            gate = kernels.linear(x, self.shared_gate)
+            return kernels.gated_combine(self.experts(kernels, x, expert_ids), weights, shared, gate)
         return kernels.combine(self.experts(kernels, x, expert_ids), weights, shared)
 
 
