@@ -132,7 +132,7 @@ def _suits(tile: Tile, product: Product, tokens: int) -> bool:
 
 
 def _padded(tile: Tile) -> int:
-    """A warp group takes 64 tokens. That can be worth it for very few, if it has so few rows that it spreads."""
+    """A warp group takes 64 tokens. For very few, that pays only with so few rows that the work spreads."""
     return 64 if tile.streamed and not tile.swapped and tile.rows <= 16 else 16
 
 
