@@ -7,12 +7,12 @@ import pytest
 import torch
 
 from tests.support import record_answers
-from tests.support.checkpoints import RECORDED
+from tests.support.checkpoints import FAMILIES, quick_or_slow
 from tests.support.recording import compute
 
 ANSWERS = Path(__file__).with_name("answers")
 GROUPS = Path(__file__).with_name("groups")
-NAMES = ["smollm2", *RECORDED]
+NAMES = ["smollm2", *FAMILIES]
 
 
 def read(name, folder=ANSWERS):
@@ -28,7 +28,7 @@ def check(recorded, **options):
     return stats
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", ["smollm2", *quick_or_slow(FAMILIES)])
 def test_a_cpu_computes_the_recorded_bits(name):
     check(read(name), device="cpu")
 
@@ -49,7 +49,7 @@ def test_samples_whose_prompt_a_gpu_read_once_get_the_recorded_bits(name, device
     check(recorded, device=device)
 
 
-@pytest.mark.parametrize("name", RECORDED)
+@pytest.mark.parametrize("name", quick_or_slow(FAMILIES))
 def test_control_stock_kernels_compute_other_bits(name):
     recorded = read(name)
     _, answers, _ = compute(name, recorded["waves"], device="cpu", invariant=False)

@@ -8,7 +8,7 @@ import torch
 
 from samebits.workers.checkpoints.locate import locate
 from tests.support import record_receipts
-from tests.support.checkpoints import RECORDED, SMOLLM2
+from tests.support.checkpoints import FAMILIES, SMOLLM2
 from tests.support.receipt_files import read, replay, with_another_token, with_sampling
 
 H100 = Path(__file__).with_name("receipts")
@@ -33,7 +33,7 @@ def check(name, receipts, *flags):
     assert result.status == 1
 
 
-@pytest.mark.parametrize("name", ["smollm2", *RECORDED])
+@pytest.mark.parametrize("name", ["smollm2", *FAMILIES])
 def test_a_cpu_passes_an_h100s_receipts_but_not_another_token_or_seed(name):
     check(name, recorded(name))
 
@@ -61,7 +61,7 @@ def test_one_changed_weight_bit_fails_them(tmp_path):
 
 
 def test_the_recorder_writes_what_replays_and_only_once(tmp_path, capsys):
-    name = RECORDED[0]
+    name = FAMILIES[0]
     path = tmp_path / f"{name}.jsonl"
     record_receipts.record(name, "cpu", {"device": "cpu"}, path)
     check(name, before := read(path))

@@ -98,8 +98,8 @@ _CONFIGS = {
         "rope_parameters": {**_YARN, "mscale": 1.3, "mscale_all_dim": 1.0},
     },
 }
-# Those that a GPU has recorded.
-RECORDED = (*_CONFIGS, "qwen3_fp8", "deepseek_v3_fp8")
+# These have full attention in every layer, and heads that divide among eight ranks.
+BASIC = (*_CONFIGS, "qwen3_fp8", "deepseek_v3_fp8")
 
 FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
 # Windows end within a tile, and are shorter than the tests' texts.
@@ -173,10 +173,10 @@ _CONFIGS |= {
     # Heads of this size take Hopper's decode kernel.
     "qwen3_next": _DELTA | _SHARED_EXPERT | {"linear_key_head_dim": 64, "linear_value_head_dim": 64},
 }
-FAMILIES = tuple(dict.fromkeys([*RECORDED, *_CONFIGS, "qwen3_5_moe_text_fp8", "gpt_oss_mxfp4"]))
+FAMILIES = tuple(dict.fromkeys([*BASIC, *_CONFIGS, "qwen3_5_moe_text_fp8", "gpt_oss_mxfp4"]))
 UNQUANTISED = tuple(_CONFIGS)
 # These stand for the later families where a test of each would take long.
-_QUICK = (*RECORDED, "gpt_oss", "gemma4_text", "qwen3_5_moe_text")
+_QUICK = (*BASIC, "gpt_oss", "gemma4_text", "qwen3_5_moe_text")
 
 
 def quick_or_slow(families):

@@ -21,7 +21,7 @@ from samebits.workers.execution.graphs import buckets
 from samebits.workers.models.mlp_blocks import Experts
 from samebits.workers.parallel.ranks import Ranks
 from samebits.workers.parallel.tensor import ALONE
-from tests.support.checkpoints import FAMILIES, RECORDED
+from tests.support.checkpoints import BASIC, FAMILIES
 from tests.support.engine import run, tiny_engine
 from tests.support.random_requests import LENGTH, NGRAM, crowd, hidden_request
 from tests.support.triton_offline import AbsentGpu
@@ -65,7 +65,7 @@ def launched(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", [*RECORDED, "gpt_oss_mxfp4", "gemma4_text", "qwen3_5_moe_text"])
+@pytest.mark.parametrize("family", [*BASIC, "gpt_oss_mxfp4", "gemma4_text", "qwen3_5_moe_text"])
 @pytest.mark.parametrize("mode", ["raw_logprobs", "processed_logprobs"])
 def test_requests_launch_only_gpu_kernels_that_the_warm_up_did(launched, family, mode):
     sizes = {"max_model_len": LENGTH, "max_num_seqs": 40, "max_num_batched_tokens": 300}

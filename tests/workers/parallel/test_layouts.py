@@ -13,7 +13,7 @@ from samebits.workers.models.load import load_model
 from samebits.workers.models.spec_reader import read_spec
 from samebits.workers.parallel.layout import shard_of
 from samebits.workers.parallel.rank_info import RankInfo
-from tests.support.checkpoints import FAMILIES, RECORDED, read_tensors, tiny_checkpoint
+from tests.support.checkpoints import BASIC, FAMILIES, read_tensors, tiny_checkpoint
 from tests.support.engine import DENSE, LATENT
 from tests.support.padding import padded
 from tests.support.workload import REQUESTS, alone, copy_with, prompt_error, reference, request
@@ -53,7 +53,7 @@ def bytes_held(family, tp, ranks, spread):
         slow("gpt_oss_mxfp4", 2, 2, {"around": padded}),
         slow("gemma4_text_experts", 2, 2, {"around": padded}),
         slow("qwen3_next", 2, 2, {"around": padded}),
-        *(slow(family, 8 if family in RECORDED else 4, 1, {}) for family in FAMILIES),
+        *(slow(family, 8 if family in BASIC else 4, 1, {}) for family in FAMILIES),
         slow("mixtral", 1, 8, {"around": padded}),
         slow("deepseek_v3_fp8", 8, 1, EP | ROUND_ROBIN),
         slow("granitemoe", 4, 2, {}),
