@@ -405,9 +405,13 @@ def mxfp4_product(
         if activation is None:
             return both
         return activate(*both.flatten(0, 1).chunk(2, -1), activation).view(*groups.ids.shape, width)
+    from samebits.kernels.cuda.hopper.mxfp4_by_slot import stream_mxfp4_by_slot
     from samebits.kernels.cuda.hopper.mxfp4_matmul import stream_mxfp4
 
     out = x.new_empty((*groups.ids.shape, width))
     inputs = side_by_side(x.flatten(0, 1)) if x.ndim == 4 else x.flatten(0, -2)
-    stream_mxfp4(inputs, weight, tile, groups, activation, out)
+    if groups.members is None:
+        stream_mxfp4_by_slot(inputs, weight, groups.ids, activation, out)
+    else:
+        stream_mxfp4(inputs, weight, tile, groups, activation, out)
     return out

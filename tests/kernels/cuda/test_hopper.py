@@ -90,6 +90,14 @@ def test_every_mxfp4_tile_gives_the_bits_of_the_cpu(launched, tile):
     assert launched - {"_group"} == {"_streamed_mxfp4"}
 
 
+@pytest.mark.parametrize("tokens", [1, 8])
+@pytest.mark.parametrize("blocks", [1, 81])
+def test_mxfp4_in_a_step_of_few_slots_gives_the_bits_of_the_cpu(launched, tokens, blocks):
+    product = partial(kernel_cases.packed_experts, tokens=tokens, rows=288, blocks=blocks, with_bf16=False)
+    kernel_cases.assert_agree(product(CudaKernels(torch.device("cuda"))), product(CPU))
+    assert launched == {"_mxfp4_by_slot"}
+
+
 @triton.jit
 def copy_late(source, target, COUNT: tl.constexpr):
     """Admits the next kernel a fifth of a second before it writes, as a very slow router would."""
