@@ -404,7 +404,8 @@ def mxfp4_product(
         both = expert_product(x, weight, tile, groups, gated=False)
         if activation is None:
             return both
-        return activate(*both.flatten(0, 1).chunk(2, -1), activation).view(*groups.ids.shape, width)
+        gate, up = both.flatten(0, 1).chunk(2, -1)
+        return activate(gate, up, activation).view(*groups.ids.shape, width)
     from samebits.kernels.cuda.hopper.mxfp4_by_slot import stream_mxfp4_by_slot
     from samebits.kernels.cuda.hopper.mxfp4_matmul import stream_mxfp4
 

@@ -1,7 +1,7 @@
 """The experts' products with MXFP4 weights, in a step of few slots. Each slot has its own tiles.
 
-A processor then has only a few programs, so the time is that of one program's chain of instructions. A warp
-that only fetches keeps that chain short.
+A processor then has only a few programs, so the time is that of one program's chain of instructions. To keep
+it short, one warp only fetches, and the others multiply by `mma`, which interleaves with the widening.
 """
 
 from torch import Tensor
@@ -10,7 +10,15 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
-from samebits.kernels.cuda.hopper.mxfp4_streaming import Form, ask_strip, finish, operands, widened
+from samebits.kernels.cuda.hopper.mxfp4_streaming import (
+    Form,
+    ask_strip,
+    finish,
+    load_bias,
+    operands,
+    read_strip,
+    widen_strip,
+)
 from samebits.kernels.cuda.hopper.pipeline import (
     Shared,
     announce,
@@ -22,30 +30,26 @@ from samebits.kernels.cuda.hopper.pipeline import (
     describe,
     row_numbers,
     slot,
-    sums_layout,
 )
 from samebits.kernels.cuda.hopper.streaming import Operand, ask, step_count
 from samebits.kernels.cuda.launch import Constants, admit_next, ceil_div, launch, wait_for_previous
 from samebits.kernels.cuda.mxfp4 import STRIP
 from samebits.kernels.interface import Activation, Matrix
 
-# The smallest product of a warp group. Only the first of its tokens is the slot's.
-_TOKENS, _ROWS, _WARPS = 8, 64, 4
-_STAGES = 6
+# A tensor core takes at least 8 tokens, of which only the first is the slot's.
+_TOKENS, _ROWS, _WARPS, _STAGES = 8, 64, 4, 4
 _FETCHER_REGISTERS = gl.constexpr(24)
 # Four programs fit on a processor, and those that multiply gain what the fetcher gives up.
 _REGISTERS_AT_LAUNCH = 64
-ADMIT = 1
 
 
 @gluon.jit
-def _fetch(inputs: Operand, weights: gl.tuple, filled: Shared, freed: Shared, LATE: gl.constexpr) -> None:
+def _fetch(inputs: Operand, weights: gl.tuple, filled: Shared, freed: Shared) -> None:
     for step in range(step_count(inputs)):
         await_room(freed, step)
         ask_strip(weights, filled, step)
         ask(inputs, filled, step, step)
-    if LATE:
-        admit_next()
+    admit_next()
 
 
 @gluon.jit
@@ -58,23 +62,20 @@ def _multiply(
     out: gl.tensor,
     FORM: gl.constexpr,
 ) -> None:
-    SUMS: gl.constexpr = sums_layout(FORM.rows, FORM.tokens, FORM.warps)
+    SUMS: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [FORM.warps, 1], [16, 8])
     filled, freed = ring
     rings, first_output, steps = weights[1], weights[3], step_count(inputs)
+    bias = load_bias(ends[0], expert, first_output, ends[2], SUMS, FORM)
     sums = gl.zeros((FORM.rows, FORM.tokens), gl.float32, SUMS)
-    await_turn(filled, 0)
-    rows = widened(rings, 0, SUMS, FORM)
     gl.assume(steps > 0)
     for step in range(steps):
-        tokens = slot(inputs[1], step).reshape([FORM.tokens, STRIP]).permute([1, 0])
-        coming = hopper.warpgroup_mma(rows, tokens, sums, is_async=True)
-        await_turn(filled, step + 1, step + 1 < steps)
-        rows = widened(rings, step + 1, SUMS, FORM)
-        # This returns at once, and keeps ptxas from moving the next wait up.
         await_turn(filled, step)
-        sums = hopper.warpgroup_mma_wait(0, [coming])
+        strip = read_strip(rings, step, SUMS, FORM)
+        shared = slot(inputs[1], step).reshape([FORM.tokens, STRIP]).permute([1, 0])
+        tokens = shared.load(gl.DotOperandLayout(1, SUMS, 2))
+        sums = hopper.mma_v2(widen_strip(strip, SUMS), tokens, sums)
         announce(freed, step)
-    result = finish(sums, ends, expert, first_output, FORM)
+    result = finish(sums, bias, ends[1], FORM)
     layout: gl.constexpr = result.type.layout
     lanes, columns = row_numbers(FORM.tokens, layout), first_output + column_numbers(FORM.outputs, layout)
     gl.store(out + 0 * lanes + columns, result, (lanes == 0) & (columns < ends[2]))
@@ -90,7 +91,6 @@ def _mxfp4_by_slot(
     ids: gl.tensor,
     out: gl.tensor,
     width: gl.tensor,
-    ADMIT: gl.constexpr,
     FORM: gl.constexpr,
 ) -> None:
     place, first_output = gl.program_id(1), gl.program_id(0) * FORM.outputs
@@ -99,8 +99,6 @@ def _mxfp4_by_slot(
     filled, freed = barriers(FORM.stages, 2), barriers(FORM.stages, 1)
     hopper.fence_async_shared()
     wait_for_previous()
-    if ADMIT == 1:
-        admit_next()
     expert = gl.load(ids + place)
     if expert >= 0:
         weights = (codes, powers), rings, expert * step_count(inputs), first_output
@@ -118,7 +116,7 @@ def _mxfp4_by_slot(
                         FORM,
                     ),
                 ),
-                (_fetch, (inputs, weights, filled, freed, ADMIT == 2)),
+                (_fetch, (inputs, weights, filled, freed)),
             ],
             [1],
             [_FETCHER_REGISTERS],
@@ -135,7 +133,7 @@ def stream_mxfp4_by_slot(
         _mxfp4_by_slot,
         (ceil_div(width, form.outputs), ids.numel()),
         describe(x[None], [1, _TOKENS, STRIP.value]),
-        *(*operands(weight, form, activation), ids, out, width, ADMIT, Constants(form)),
+        *(*operands(weight, form, activation), ids, out, width, Constants(form)),
         num_warps=_WARPS,
         maxnreg=_REGISTERS_AT_LAUNCH,
     )

@@ -8,7 +8,15 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
-from samebits.kernels.cuda.hopper.mxfp4_streaming import Form, ask_strip, finish, operands, widened
+from samebits.kernels.cuda.hopper.mxfp4_streaming import (
+    Form,
+    ask_strip,
+    finish,
+    load_bias,
+    operands,
+    read_strip,
+    widen_strip,
+)
 from samebits.kernels.cuda.hopper.pipeline import (
     Shared,
     await_turn,
@@ -38,6 +46,13 @@ def _ask(inputs: gl.tuple, weights: gl.tuple, filled: Shared, step: gl.tensor, d
 
 
 @gluon.jit
+def _widened(rings: gl.tuple, step: gl.tensor, SUMS: gl.constexpr, FORM: gl.constexpr) -> gl.tensor:
+    """The copy at the end keeps the compiler from putting the work off until its result is used."""
+    wide = widen_strip(read_strip(rings, step, SUMS, FORM), SUMS)
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [wide], gl.bfloat16, is_pure=False, pack=2)
+
+
+@gluon.jit
 def _multiply(
     starts: gl.tensor,
     taken: gl.tensor,
@@ -62,7 +77,7 @@ def _multiply(
     sums, steps = gl.zeros((FORM.rows, FORM.tokens), gl.float32, SUMS), gl.cdiv(depth, STRIP)
     if FORM.ahead:
         await_turn(filled, 0)
-        rows = widened(rings, 0, SUMS, FORM)
+        rows = _widened(rings, 0, SUMS, FORM)
     gl.assume(steps > 0)
     for step in range(steps):
         async_copy.wait_group(FORM.stages - 2)
@@ -73,14 +88,14 @@ def _multiply(
             coming = hopper.warpgroup_mma(rows, tokens, sums, is_async=True)
             _ask(inputs, weights, filled, step + FORM.stages - 1, depth)
             await_turn(filled, step + 1, step + 1 < steps)
-            rows = widened(rings, step + 1, SUMS, FORM)
+            rows = _widened(rings, step + 1, SUMS, FORM)
             # This returns at once, and keeps ptxas from moving the next wait up.
             await_turn(filled, step + 1, step + 1 < steps)
             sums = hopper.warpgroup_mma_wait(0, [coming])
         else:
             _ask(inputs, weights, filled, step + FORM.stages - 1, depth)
             await_turn(filled, step)
-            sums = hopper.warpgroup_mma(widened(rings, step, SUMS, FORM), tokens, sums)
+            sums = hopper.warpgroup_mma(_widened(rings, step, SUMS, FORM), tokens, sums)
     async_copy.wait_group(0)
     tl.debug_barrier()
     return sums
@@ -115,7 +130,8 @@ def _streamed_mxfp4(
         places, present = slots.to(gl.int64)[:, None], taken[:, None]
         starts = x + places // FORM.slots_per_input * x_stride
         sums = _multiply(starts, present, (codes, powers), (expert * strips, first_output), depth, FORM)
-        result = finish(sums, (bias, slope_and_limit, width), expert, first_output, FORM)
+        biases = load_bias(bias, expert, first_output, width, gl.constexpr(sums.type.layout), FORM)
+        result = finish(sums, biases, slope_and_limit, FORM)
         columns = first_output + column_numbers(FORM.outputs, ROWS)
         gl.store(out + places * width + columns, gl.convert_layout(result, ROWS), present & (columns < width))
 

@@ -56,26 +56,42 @@ def ask_strip(weights: gl.tuple, filled: Shared, step: gl.tensor, wanted: gl.ten
 
 
 @gluon.jit
-def widened(rings: gl.tuple, step: gl.tensor, SUMS: gl.constexpr, FORM: gl.constexpr) -> gl.tensor:
-    """The copy at the end keeps the compiler from putting the work off until its result is used."""
+def read_strip(rings: gl.tuple, step: gl.tensor, SUMS: gl.constexpr, FORM: gl.constexpr) -> gl.tuple:
     layout: gl.constexpr = gl.DotOperandLayout(0, SUMS, 1)
     words = slot(rings[0], step).reshape([FORM.rows, WORDS]).load(layout)
-    powers = slot(rings[1], step).reshape([FORM.rows]).load(gl.SliceLayout(1, layout))
-    wide = widen_mxfp4(words, powers[:, None], column_numbers(WORDS, layout))
-    wide = gl.convert_layout(wide, gl.DotOperandLayout(0, SUMS, 2), assert_trivial=True)
-    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [wide], gl.bfloat16, is_pure=False, pack=2)
+    return words, slot(rings[1], step).reshape([FORM.rows]).load(gl.SliceLayout(1, layout))
 
 
 @gluon.jit
-def finish(
-    sums: gl.tensor, ends: gl.tuple, expert: gl.tensor, first: gl.tensor, FORM: gl.constexpr
-) -> gl.tensor:
-    """From the fp32 [rows, tokens] to [tokens, outputs], of which the first is the matrix's `first`."""
-    bias, slope_and_limit, width = ends
+def widen_strip(strip: gl.tuple, SUMS: gl.constexpr) -> gl.tensor:
+    words, powers = strip
+    wide = widen_mxfp4(words, powers[:, None], column_numbers(WORDS, gl.constexpr(words.type.layout)))
+    return gl.convert_layout(wide, gl.DotOperandLayout(0, SUMS, 2), assert_trivial=True)
+
+
+@gluon.jit
+def load_bias(
+    bias: gl.tensor,
+    expert: gl.tensor,
+    first: gl.tensor,
+    width: gl.tensor,
+    SUMS: gl.constexpr,
+    FORM: gl.constexpr,
+) -> gl.tuple:
+    """Of the tile whose outputs start at `first`. Empty if there is none."""
+    loaded: gl.tuple = ()
     if bias is not None:
-        rows = gl.arange(0, FORM.rows, gl.SliceLayout(1, sums.type.layout))
+        rows = gl.arange(0, FORM.rows, gl.SliceLayout(1, SUMS))
         outputs, matrices = first + rows % FORM.outputs, expert * FORM.parts + rows // FORM.outputs
-        sums += gl.load(bias + matrices * width + outputs, outputs < width).to(gl.float32)[:, None]
+        loaded += (gl.load(bias + matrices * width + outputs, outputs < width),)
+    return loaded
+
+
+@gluon.jit
+def finish(sums: gl.tensor, bias: gl.tuple, slope_and_limit: gl.tuple, FORM: gl.constexpr) -> gl.tensor:
+    """From the fp32 [rows, tokens] to [tokens, outputs]."""
+    if len(bias) > 0:
+        sums += bias[0].to(gl.float32)[:, None]
     result = sums.to(gl.bfloat16).permute([1, 0])
     if FORM.parts == 2:
         PAIRS: gl.constexpr = rows_layout(FORM.tokens, FORM.outputs, FORM.warps, 2)
