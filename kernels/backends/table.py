@@ -62,7 +62,7 @@ def _triton(
 
 
 def _triton_delta_rule(shape: DeltaShape, capacity: Capacity, faults: Tensor) -> DeltaRule:
-    from samebits.kernels.cuda.delta_rule.rule import TritonDeltaRule
+    from samebits.kernels.cuda.recurrence import TritonDeltaRule
 
     return TritonDeltaRule(shape, capacity, faults)
 

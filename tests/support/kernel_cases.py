@@ -17,7 +17,7 @@ from samebits.kernels.cpu.attention import CpuAttention, CpuLatentAttention
 from samebits.kernels.cpu.delta import CpuDeltaRule
 from samebits.kernels.cpu.kernels import CpuKernels
 from samebits.kernels.cuda.attention import TritonAttention, TritonLatentAttention
-from samebits.kernels.cuda.delta_rule.rule import TritonDeltaRule
+from samebits.kernels.cuda.recurrence import TritonDeltaRule
 from samebits.kernels.interface import GREEDY, NO_EXPERT, Activation, Routing, Truncation
 from tests.support.bits import assert_same_bits
 from tests.support.delta_rule import Tokens
