@@ -4,8 +4,9 @@ import logging
 import os
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol, Self, TypedDict, cast
+from typing import TYPE_CHECKING, Any, NotRequired, Protocol, Self, TypedDict, cast
 
 from tqdm import tqdm
 
@@ -38,6 +39,7 @@ class TokensPrompt(TypedDict):
     """A prompt that is tokenized already."""
 
     prompt_token_ids: list[int]
+    cache_salt: NotRequired[str]
 
 
 class Host(Protocol):
@@ -96,8 +98,10 @@ class LLM:
         `priority` has a whole number for each prompt, and the lower runs first.
         """
         several = isinstance(prompts, Iterable) and not isinstance(prompts, str | Mapping)
-        listed = prompts if several else [prompts]
-        return self._answer([self._prompt(given) for given in listed], sampling_params, use_tqdm, priority)
+        listed = list(prompts) if several else [prompts]
+        read = [self._prompt(given) for given in listed]
+        params = list(map(_salted, listed, self._params_for(len(read), sampling_params)))
+        return self._answer(read, params, use_tqdm, priority)
 
     def chat(
         self,
@@ -123,7 +127,7 @@ class LLM:
             )
             for conversation in conversations
         ]
-        return self._answer(prompts, sampling_params, use_tqdm)
+        return self._answer(prompts, self._params_for(len(prompts), sampling_params), use_tqdm)
 
     def get_tokenizer(self) -> "PreTrainedTokenizerFast":
         """transformers' tokenizer for the model. Changing it changes nothing that this `LLM` does."""
@@ -191,6 +195,13 @@ class LLM:
             self._lora_module = None
 
     def _prompt(self, given: object) -> Prompt:
+        if isinstance(given, Mapping):
+            if given.get("multi_modal_data"):
+                raise RequestError(
+                    "`multi_modal_data` is not supported: prompts are text.", "multi_modal_data"
+                )
+            if given.get("prompt_embeds") is not None:
+                raise RequestError("`prompt_embeds` is not supported: prompts are text.", "prompt_embeds")
         match given:
             case {"prompt_token_ids": token_ids}:
                 return self._intake.prompt(token_ids)
@@ -198,21 +209,28 @@ class LLM:
                 return self._intake.prompt(text)
         raise RequestError('A prompt must be a string or {"prompt_token_ids": [...]}.', "prompt")
 
-    @rare_collections()  # or making the outputs would set off a walk over all of torch's objects
-    def _answer(
-        self, prompts: list[Prompt], params: Params, use_tqdm: bool, priority: Sequence[int] | None = None
-    ) -> list[RequestOutput]:
+    def _params_for(self, count: int, params: Params) -> Sequence[SamplingParams]:
         if not isinstance(params, Sequence):
-            params = [params or self._intake.default_params()] * len(prompts)
+            params = [params or self._intake.default_params()] * count
         if not all(isinstance(each, SamplingParams) for each in params):
             raise RequestError(
                 "sampling_params must be a SamplingParams or a list of them.", "sampling_params"
             )
-        if len(params) != len(prompts):
+        if len(params) != count:
             raise RequestError(
-                f"There are {len(prompts)} prompts and {len(params)} sampling parameters. "
+                f"There are {count} prompts and {len(params)} sampling parameters. "
                 "Give one for all, or one for each."
             )
+        return params
+
+    @rare_collections()  # or making the outputs would set off a walk over all of torch's objects
+    def _answer(
+        self,
+        prompts: list[Prompt],
+        params: Sequence[SamplingParams],
+        use_tqdm: bool,
+        priority: Sequence[int] | None = None,
+    ) -> list[RequestOutput]:
         if priority is not None and not (isinstance(priority, Sequence) and len(priority) == len(prompts)):
             raise RequestError(
                 f"`priority` must be a list of {len(prompts)} numbers, one a prompt.", "priority"
@@ -229,3 +247,9 @@ class LLM:
             if answer.error:
                 logger.error("An answer ended with finish_reason 'error': %s", answer.error)
         return [request_output(choices, self._intake.tokenizer) for choices in opened]
+
+
+def _salted(prompt: object, params: SamplingParams) -> SamplingParams:
+    """vLLM takes the salt in the prompt."""
+    salt = prompt.get("cache_salt") if isinstance(prompt, Mapping) else None
+    return params if salt is None else replace(params, cache_salt=salt)

@@ -34,6 +34,22 @@ def test_results_have_vllms_shapes(llm):
     ]
 
 
+@pytest.mark.parametrize(
+    ("key", "value"), [("multi_modal_data", {"image": 1}), ("prompt_embeds", np.ones(2))]
+)
+def test_a_prompt_with_more_than_text_is_refused(llm, key, value):
+    with pytest.raises(RequestError, match=key):
+        llm.generate({"prompt": "Hi", key: value}, SEEDED)
+    [empty], [plain] = llm.generate({"prompt": "Hi", key: None}, SEEDED), llm.generate("Hi", SEEDED)
+    assert empty.outputs[0].token_ids == plain.outputs[0].token_ids
+
+
+def test_only_prompts_with_one_salt_share_the_cache(llm):
+    prompts = [TokensPrompt(prompt_token_ids=list(range(100, 140)), cache_salt=salt) for salt in "aba"]
+    cached = [llm.generate(prompt, SamplingParams(max_tokens=1))[0].num_cached_tokens for prompt in prompts]
+    assert cached[:2] == [0, 0] and cached[2] > 0
+
+
 def test_chat_takes_one_conversation_or_several(llm):
     question = [{"role": "user", "content": "What is the capital of France?"}]
     greedy = SamplingParams(temperature=0, stop="Paris", include_stop_str_in_output=True)
