@@ -61,12 +61,12 @@ def usable_tiles(product: Product, tokens: int, run: Run) -> list[Tile]:
 
 
 def fastest(
-    tiles: list[Tile], time: Callable[[Tile, int], float], before: Tile | None, *, small: bool
+    tiles: list[Tile], time: Callable[[Tile, int], float], before: Tile | None, *, prefetch: bool
 ) -> Tile:
     """`before` is the choice for the bucket below."""
-    tiles = [replace(tile, prefetch=8 * small) for tile in tiles]
+    tiles = [replace(tile, prefetch=8 * prefetch) for tile in tiles]
     finalists = sorted(tiles, key=lambda tile: time(tile, 4))[:_FINALISTS]
-    if small:
+    if prefetch:
         finalists = [replace(tile, prefetch=size) for tile in finalists for size in _PREFETCHES]
     times = {tile: time(tile, 8) for tile in finalists}
 
@@ -97,7 +97,9 @@ def tune(layers: FirstLayers, done: set[Product]) -> dict[Product, list[Tile]]:
             whole = product in in_step and rows == 1
             timed = partial(_time, stopwatch, kernels, product, step if whole else None, runs)
             tiles, before = usable_tiles(product, tokens, runs[0]), chosen[-1] if chosen else None
-            chosen.append(fastest(tiles, timed, before, small=whole and tokens <= 16))
+            chosen.append(
+                fastest(tiles, timed, before, prefetch=whole and tokens <= 16 and not product.mxfp4)
+            )
             print(f"{tokens:5} tokens {timed(chosen[-1], 4):9.1f} us {product} {chosen[-1]}", flush=True)
     return table
 

@@ -56,7 +56,7 @@ class Constants:
 
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
     """Queue `kernel`. It may start before earlier ones end, so until it has waited for the previous one it
-    may only read weights and what the host uploaded. At least one of its programs must wait."""
+    may only read weights and uploads, or use memory that is its alone. One of its programs must wait."""
     kernel[grid](
         *arguments,
         enable_fp_fusion=False,

@@ -159,6 +159,15 @@ def route(kernels, experts, routing, biased):
     return list(kernels.route(logits, routing, bias))
 
 
+def packed_experts_with_empty_slots(kernels, tokens):
+    make = Inputs(kernels)
+    ids = np.resize([4, NO_EXPERT, 1, 1, NO_EXPERT], (tokens, 2))
+    codes = make.place(make.random.integers(0, 256, (5, 96, 80)), torch.uint8)
+    packed = kernels.pack(codes, make.place(make.random.integers(118, 126, (5, 96, 5)), torch.uint8), None)
+    groups = kernels.group(make.place(ids, torch.int32), 5)
+    return [kernels.expert_linear(make.normal(tokens, 2, 160), packed, groups)[make.place(ids != NO_EXPERT)]]
+
+
 def experts(kernels, tokens, count=5, **kind):
     make = Inputs(kernels)
     ids = make.random.choice([NO_EXPERT, 0, 1, 1, 1, 4], (tokens, 3))
@@ -315,6 +324,8 @@ CASES = {
     "activations": activations,
     "packed experts": partial(packed_experts, tokens=2),
     "packed experts, many tokens": partial(packed_experts, tokens=150),
+    "packed experts, empty slots": partial(packed_experts_with_empty_slots, tokens=3),
+    "packed experts, empty slots among many": partial(packed_experts_with_empty_slots, tokens=20),
     "packed experts, odd rows": partial(packed_experts, tokens=9, rows=72),
     "latent attention": partial(attention, shape=AttentionShape(1, 2, 1, 64, 0.07, 512), block_size=64),
     "shared prefixes": partial(

@@ -31,6 +31,7 @@ from tests.support.engine import (
 )
 from tests.support.random_requests import HIDDEN_ID, LENGTH, NGRAM, TOKENS, crowd, hidden_request
 
+WIDE_RECURRENT = "qwen3_next"  # its heads take Hopper's decode kernel
 OTHER_CACHES = [
     pytest.param(name, marks=pytest.mark.slow)
     for name in (
@@ -143,7 +144,7 @@ def test_a_hidden_request_gets_the_logits_that_it_gets_alone(family):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("family", [DENSE, EXPERTS, LATENT, WINDOWED, RECURRENT])
+@pytest.mark.parametrize("family", [DENSE, EXPERTS, LATENT, WINDOWED, RECURRENT, WIDE_RECURRENT])
 def test_a_hidden_request_on_a_gpu_gets_the_logits_that_it_gets_alone_on_a_cpu(family):
     assert check_hidden(family, trials=8, device="cuda", block_sizes=(16, 32))["replays"]
 
@@ -197,7 +198,7 @@ def test_a_sample_of_a_group_gets_the_logits_that_it_gets_alone(family):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("family", [DENSE, LATENT, WINDOWED, RECURRENT])
+@pytest.mark.parametrize("family", [DENSE, LATENT, WINDOWED, RECURRENT, WIDE_RECURRENT])
 def test_a_sample_of_a_group_on_a_gpu_gets_the_logits_that_it_gets_alone_on_a_cpu(family):
     check_in_a_group(family, device="cuda", block_sizes=(16, 32))
 
@@ -250,7 +251,7 @@ def test_tied_router_scores_and_idle_experts_change_nothing(tmp_path, monkeypatc
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("family", [DENSE, EXPERTS, LATENT, WINDOWED, RECURRENT])
+@pytest.mark.parametrize("family", [DENSE, EXPERTS, LATENT, WINDOWED, RECURRENT, WIDE_RECURRENT])
 def test_graphs_on_equals_graphs_off_equals_the_cpu(family):
     requests = crowd(random.Random(0), hidden_request(0), count=12)
     expected = run_singly(tiny_engine(family, max_model_len=LENGTH), requests)
