@@ -196,7 +196,8 @@ async def server_info(control: Controlled, request: Request) -> Json:
                 "data_parallel_size": config.data_parallel_size,
                 "enable_expert_parallel": config.enable_expert_parallel,
             },
-            "lora_config": {"max_loras": 1} if adapter or config.enable_lora else None,
+            # Given one, TRL's asynchronous trainer would load several adapters at once. Without, it merges.
+            "lora_config": None,
             "weight_transfer_config": {"backend": "nccl"} if info.device == "cuda" else None,
         },
     }

@@ -47,6 +47,8 @@ def test_an_adapter_is_served_replaced_found_after_a_kill_and_unloaded(tmp_path)
         http = server.ready().http
         assert replay(first, [serves("first")]).status == 0
         assert http.get("/server_info").json()["lora_adapter"] == {"name": "first", "path": str(first)}
+        # So that TRL's asynchronous trainer does not load several adapters at once.
+        assert http.get("/server_info").json()["vllm_config"]["lora_config"] is None
         assert "unload_lora_adapter" in http.post("/update_weights", json={"weight_dir": str(base)}).text
         assert [load(*bad).status_code for bad in [("base", second), ("second", base)]] == [400, 400]
         serves("first")
