@@ -55,6 +55,7 @@ def careless_divide(x):
 def main(capability, folder, portable):
     from samebits.kernels.cuda.kernels import CudaKernels
     from samebits.kernels.cuda.launch import Hardware
+    from samebits.kernels.cuda.peers.write import write
     from tests.support.kernel_cases import CASES
 
     if portable:
@@ -62,6 +63,8 @@ def main(capability, folder, portable):
     compiled = compile_instead_of_launching(capability)
     for case in CASES.values():
         case(CudaKernels(torch.device("cpu")))
+    # No case has this one, since it needs the peers' memory.
+    write(torch.zeros(2, 3, 4), torch.zeros(2, 3).int(), torch.zeros(2).long(), 0, 0, 16)
     careless_divide[(1,)](torch.ones(1))
     for key, kernel in compiled.items():
         summary = {"name": kernel.name, "shared": kernel.metadata.shared, "ptx": kernel.asm["ptx"]}
