@@ -18,7 +18,7 @@ from samebits.deploy.bench.first_layers import MOST_DECODED, FirstLayers, Run, T
 from samebits.kernels.cuda.candidates import candidates
 from samebits.kernels.cuda.tiles import TOKEN_BUCKETS, Product, Tile, product_tile, read_table, write_table
 
-CONTEXT = 256
+_CONTEXT = 256
 _PREFETCHES = (0, 4, 8, 16, 32)
 _FINALISTS = 4
 # Each further tile is one more kernel to compile at start-up, so it must gain this much.
@@ -82,8 +82,8 @@ def tune(layers: FirstLayers, done: set[Product]) -> dict[Product, list[Tile]]:
     kernels, stopwatch = layers.kernels, Stopwatch()
     for bucket in TOKEN_BUCKETS:
         tokens = 1 if bucket == TOKEN_BUCKETS[0] else bucket
-        rows = 1 if tokens <= MOST_DECODED else CONTEXT
-        step = layers.begin(tokens // rows, rows, CONTEXT)
+        rows = 1 if tokens <= MOST_DECODED else _CONTEXT
+        step = layers.begin(tokens // rows, rows, _CONTEXT)
         kernels.tiles.clear()
         in_step = kernels.watch(step)
         logits = kernels.watch(partial(layers.model.logits, step()[:MOST_DECODED]))
@@ -130,7 +130,7 @@ def main() -> None:
         parser.error("tuning needs a GPU.")
     measured: dict[Product, list[Tile]] = {}
     for preset in presets:
-        layers = FirstLayers(preset, torch.device("cuda"), CONTEXT, args.tp)
+        layers = FirstLayers(preset, torch.device("cuda"), _CONTEXT, args.tp)
         measured |= tune(layers, {*measured, *(read_table() if args.new else ())})
         write_table(read_table() | measured)
 

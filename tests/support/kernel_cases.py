@@ -111,12 +111,17 @@ def activations(kernels):
     ]
 
 
+def mxfp4_stack(make, rows, blocks):
+    """The codes and the exponents of five experts."""
+    codes = make.place(make.random.integers(0, 256, (5, rows, 16 * blocks)), torch.uint8)
+    return codes, make.place(make.random.integers(118, 126, (5, rows, blocks)), torch.uint8)
+
+
 def packed_experts(kernels, tokens, rows=96, blocks=5, with_bf16=True):
     """MXFP4 with biases, and bf16 with biases, over a depth that no tile divides."""
     make = Inputs(kernels)
     groups = kernels.group(make.place(make.random.choice([0, 1, 1, 4], (tokens, 2)), torch.int32), 5)
-    codes = make.place(make.random.integers(0, 256, (5, rows, 16 * blocks)), torch.uint8)
-    exponents = make.place(make.random.integers(118, 126, (5, rows, blocks)), torch.uint8)
+    codes, exponents = mxfp4_stack(make, rows, blocks)
     exponents[:, 0], exponents[:, 1], exponents[:, 2] = 0, 1, 200
     x, bias = make.normal(tokens, 2, 32 * blocks), make.normal(5 * rows)
     packed = kernels.pack(codes, exponents, bias)
@@ -162,8 +167,7 @@ def route(kernels, experts, routing, biased):
 def packed_experts_with_empty_slots(kernels, tokens):
     make = Inputs(kernels)
     ids = np.resize([4, NO_EXPERT, 1, 1, NO_EXPERT], (tokens, 2))
-    codes = make.place(make.random.integers(0, 256, (5, 96, 80)), torch.uint8)
-    packed = kernels.pack(codes, make.place(make.random.integers(118, 126, (5, 96, 5)), torch.uint8), None)
+    packed = kernels.pack(*mxfp4_stack(make, 96, 5))
     groups = kernels.group(make.place(ids, torch.int32), 5)
     return [kernels.expert_linear(make.normal(tokens, 2, 160), packed, groups)[make.place(ids != NO_EXPERT)]]
 

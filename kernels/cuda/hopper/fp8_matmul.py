@@ -21,9 +21,11 @@ from samebits.kernels.cuda.hopper.pipeline import (
     sums_layout,
 )
 from samebits.kernels.cuda.hopper.streaming import (
+    FETCHER_REGISTERS,
     Operand,
     as_outputs,
     ask,
+    computed_now,
     describe_input,
     fill,
     finish_dense,
@@ -41,7 +43,6 @@ from samebits.kernels.cuda.tiles import Tile
 from samebits.kernels.cuda.weights import FP8_BLOCK
 from samebits.kernels.interface import Matrix
 
-_FETCHER_REGISTERS = gl.constexpr(24)
 _REGISTERS = 512  # that one thread of each warp group have between them
 
 
@@ -64,11 +65,9 @@ def _steps_of_scales(height: int, depth: int) -> int:
 
 @gluon.jit
 def _widened(weights: Operand, step: gl.tensor, factors: gl.tensor, FORM: gl.constexpr) -> gl.tensor:
-    """The copy at the end keeps the compiler from putting the work off until its result is used."""
     gl.static_assert(FORM.swapped and FORM.depth <= FP8_BLOCK)
     bits = slot(weights[1], step).reshape([FORM.rows, FORM.depth]).load(gl.constexpr(factors.type.layout))
-    wide = widen(bits, factors)
-    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [wide], gl.bfloat16, is_pure=False, pack=2)
+    return computed_now(widen(bits, factors))
 
 
 @gluon.jit
@@ -154,7 +153,7 @@ def _streamed_fp8(
                 (_fetch, (inputs, weights, filled, freed)),
             ],
             [1],
-            [_FETCHER_REGISTERS],
+            [FETCHER_REGISTERS],
         )
     elif GROUPS == 2:
         gl.warp_specialize(
@@ -170,7 +169,7 @@ def _streamed_fp8(
                 (_fetch, (inputs, weights, filled, freed)),
             ],
             [FORM.warps, 1],
-            [REGISTERS, _FETCHER_REGISTERS],
+            [REGISTERS, FETCHER_REGISTERS],
         )
     else:
         gl.warp_specialize(
@@ -190,7 +189,7 @@ def _streamed_fp8(
                 (_fetch, (inputs, weights, filled, freed)),
             ],
             [FORM.warps, FORM.warps, 1],
-            [REGISTERS, REGISTERS, _FETCHER_REGISTERS],
+            [REGISTERS, REGISTERS, FETCHER_REGISTERS],
         )
 
 
@@ -200,7 +199,7 @@ def stream_fp8(x: Tensor, weight: Matrix, tile: Tile, gated: bool, out: Tensor) 
     sums = tile.tokens * tile.rows // (32 * tile.warps)
     wanted = sums + (104 if tile.tokens > 32 else 80)
     at_launch = min(wanted, _REGISTERS // (warp_groups + 1)) // 8 * 8
-    registers = at_launch + (at_launch - _FETCHER_REGISTERS.value) // warp_groups // 8 * 8
+    registers = at_launch + (at_launch - FETCHER_REGISTERS.value) // warp_groups // 8 * 8
     launch(
         _streamed_fp8,
         (ceil_div(len(x), form.tokens), ceil_div(width, form.outputs * tile.groups)),

@@ -31,14 +31,13 @@ from samebits.kernels.cuda.hopper.pipeline import (
     row_numbers,
     slot,
 )
-from samebits.kernels.cuda.hopper.streaming import Operand, ask, step_count
+from samebits.kernels.cuda.hopper.streaming import FETCHER_REGISTERS, Operand, ask, step_count
 from samebits.kernels.cuda.launch import Constants, admit_next, ceil_div, launch, wait_for_previous
 from samebits.kernels.cuda.mxfp4 import STRIP
 from samebits.kernels.interface import Activation, Matrix
 
 # A tensor core takes at least 8 tokens, of which only the first is the slot's.
 _TOKENS, _ROWS, _WARPS, _STAGES = 8, 64, 4, 4
-_FETCHER_REGISTERS = gl.constexpr(24)
 # Four programs fit on a processor, and those that multiply gain what the fetcher gives up.
 _REGISTERS_AT_LAUNCH = 64
 
@@ -119,7 +118,7 @@ def _mxfp4_by_slot(
                 (_fetch, (inputs, weights, filled, freed)),
             ],
             [1],
-            [_FETCHER_REGISTERS],
+            [FETCHER_REGISTERS],
         )
 
 

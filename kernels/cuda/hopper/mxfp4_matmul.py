@@ -27,6 +27,7 @@ from samebits.kernels.cuda.hopper.pipeline import (
     slot,
     sums_layout,
 )
+from samebits.kernels.cuda.hopper.streaming import computed_now
 from samebits.kernels.cuda.launch import Constants, ceil_div, follow_previous, launch, power_of_two
 from samebits.kernels.cuda.mxfp4 import STRIP
 from samebits.kernels.cuda.routing import ExpertGroups, sorted_tile
@@ -47,9 +48,7 @@ def _ask(inputs: gl.tuple, weights: gl.tuple, filled: Shared, step: gl.tensor, d
 
 @gluon.jit
 def _widened(rings: gl.tuple, step: gl.tensor, SUMS: gl.constexpr, FORM: gl.constexpr) -> gl.tensor:
-    """The copy at the end keeps the compiler from putting the work off until its result is used."""
-    wide = widen_strip(read_strip(rings, step, SUMS, FORM), SUMS)
-    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [wide], gl.bfloat16, is_pure=False, pack=2)
+    return computed_now(widen_strip(read_strip(rings, step, SUMS, FORM), SUMS))
 
 
 @gluon.jit

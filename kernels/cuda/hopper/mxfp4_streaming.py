@@ -1,7 +1,6 @@
 """What the MXFP4 products share. Each thread widens just what the tensor core takes from it."""
 
 from dataclasses import dataclass
-from functools import cache
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -20,6 +19,8 @@ from samebits.kernels.cuda.hopper.pipeline import (
 from samebits.kernels.cuda.mxfp4 import WORDS, widen_mxfp4
 from samebits.kernels.cuda.weights import as_loaded
 from samebits.kernels.interface import Activation, Matrix
+
+_UNSWIZZLED = gl.NVMMASharedLayout(swizzle_byte_width=0, element_bitwidth=32, rank=2)
 
 
 @dataclass(frozen=True)
@@ -101,18 +102,13 @@ def finish(sums: gl.tensor, bias: gl.tuple, slope_and_limit: gl.tuple, FORM: gl.
     return result
 
 
-@cache
-def _plain(bits: int) -> gl.NVMMASharedLayout:
-    return gl.NVMMASharedLayout(swizzle_byte_width=0, element_bitwidth=bits, rank=2)
-
-
 def operands(weight: Matrix, form: Form, activation: Activation | None) -> tuple[object, ...]:
     """The codes, the exponents, the bias and the activation's numbers, as the kernels take them."""
     assert weight.scales is not None
     width, box = weight.rows // form.parts, [form.parts, form.outputs]
     return (
         describe(as_loaded(weight).view(-1, width, WORDS.value), [*box, WORDS.value]),
-        TensorDescriptor.from_tensor(weight.scales.view(-1, width), box, _plain(32)),
+        TensorDescriptor.from_tensor(weight.scales.view(-1, width), box, _UNSWIZZLED),
         weight.bias,
         (float(activation.slope), float(activation.limit)) if activation else None,
     )

@@ -27,6 +27,7 @@ from samebits.kernels.interface import Matrix
 # A stack of matrices as TMA reads it, its ring of buffers, the matrix's number, and the tile's first row.
 # With no number, the stack is a gathered input, whose matrices lie side by side.
 Operand: TypeAlias = gl.tuple
+FETCHER_REGISTERS = gl.constexpr(24)  # of a warp that only fetches
 
 
 @dataclass(frozen=True)
@@ -138,6 +139,12 @@ def load_scales(
 @gluon.jit
 def widen(bits: gl.tensor, factors: gl.tensor) -> gl.tensor:
     return (widen_fp8(bits) * factors).to(gl.bfloat16)
+
+
+@gluon.jit
+def computed_now(wide: gl.tensor) -> gl.tensor:
+    """A copy of bf16, which keeps the compiler from putting its computation off until it is used."""
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [wide], gl.bfloat16, is_pure=False, pack=2)
 
 
 @gluon.jit
