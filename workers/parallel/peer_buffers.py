@@ -27,6 +27,11 @@ class PeerBuffers(ABC):
     def barrier(self) -> None:
         """What the device does next comes after all that every rank did before this call."""
 
+    def exchange(self, x: Tensor, start: int, stride: int, wanted: Tensor | None = None) -> None:
+        """`write`, and then `barrier`. Every rank gives an `x` of the same size."""
+        self.write(x, start, stride, wanted)
+        self.barrier()
+
 
 class SymmetricGather:
     """Each rank writes its columns where they belong in every rank's result.
@@ -52,8 +57,7 @@ class SymmetricGather:
         """The result lasts only until the next call."""
         buffers, start, width = self._buffers, self._start, x.shape[-1] * x.itemsize
         self._start = self._half - start
-        buffers.write(x.flatten(0, -2), start + buffers.index * width, buffers.size * width)
-        buffers.barrier()
+        buffers.exchange(x.flatten(0, -2), start + buffers.index * width, buffers.size * width)
         return buffers.own[start : start + x.nbytes * buffers.size].view(x.dtype).view(*x.shape[:-1], -1)
 
 
@@ -73,8 +77,7 @@ class SymmetricScatter:
         two calls. That keeps a fast rank from overwriting it.
         """
         buffers = self._buffers
-        buffers.write(x, 0, x.shape[-1] * x.itemsize, wanted)
-        buffers.barrier()
+        buffers.exchange(x, 0, x.shape[-1] * x.itemsize, wanted)
         return buffers.own[: x.nbytes // buffers.size].view(x.dtype).view(x.shape[1:])
 
 

@@ -20,19 +20,31 @@ from samebits.workers.parallel.peer_buffers import (
 # How long the check waits for a peer, which may still be compiling the kernel.
 CHECK_SECONDS = 30
 _CHECKED_WORDS = 36  # in a row
+_SEMAPHORE_BYTES = 1 << 16  # enough for more GPUs than a host has
 
 
 class GpuBuffers(PeerBuffers):
-    def __init__(self, own: Tensor, handle: Any) -> None:
-        super().__init__(own, handle.rank, handle.world_size)
+    """`mapped` holds the buffer, and then the semaphores of the kernel that writes."""
+
+    def __init__(self, mapped: Tensor, handle: Any) -> None:
+        super().__init__(mapped[:BUFFER_BYTES], handle.rank, handle.world_size)
         self._handle = handle
-        addresses = [handle.get_buffer(rank, own.shape, own.dtype).data_ptr() for rank in range(self.size)]
-        self._addresses = torch.tensor(addresses, device=own.device)
+        buffers = [handle.get_buffer(rank, mapped.shape, mapped.dtype) for rank in range(self.size)]
+        self._addresses = torch.tensor([buffer.data_ptr() for buffer in buffers], device=mapped.device)
+        self._semaphores = self._addresses + BUFFER_BYTES
+        mapped.zero_()
 
     def write(self, x: Tensor, start: int, stride: int, wanted: Tensor | None = None) -> None:
         from samebits.kernels.cuda.peers.write import write  # it imports Triton
 
         write(x, wanted, self._addresses, self.index, start, stride)
+
+    def exchange(self, x: Tensor, start: int, stride: int, wanted: Tensor | None = None) -> None:
+        """In one kernel, during which the next product can already fetch its weights."""
+        from samebits.kernels.cuda.peers.write import Signals, write
+
+        signals = Signals(self._semaphores, round(1e9 * (self.timeout or 0)))
+        write(x, wanted, self._addresses, self.index, start, stride, signals)
 
     def barrier(self) -> None:
         # A timeout traps the kernel, which the host sees as an error when it next waits for the device.
@@ -62,7 +74,7 @@ def map_buffers(hosts: Communicator, device: torch.device) -> PeerBuffers:
 
     assert hosts.handle is not None
     with _on_all(hosts, "the buffer cannot be allocated"):
-        own = symmetric_memory.empty(BUFFER_BYTES, dtype=torch.uint8, device=device)
+        own = symmetric_memory.empty(BUFFER_BYTES + _SEMAPHORE_BYTES, dtype=torch.uint8, device=device)
     with _on_all(hosts, "the GPUs cannot map each other's memory"):
         return GpuBuffers(own, symmetric_memory.rendezvous(own, hosts.handle.group_name))
 

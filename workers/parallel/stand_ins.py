@@ -54,8 +54,12 @@ class StandIns(Communicator):
 
     def _fill(self, gathered: Tensor, x: Tensor) -> Tensor:
         with self._link.transfer(x.nbytes * (self.size - 1)):
-            if x.data_ptr() % 8:
+            if x.data_ptr() % 16 or x.nbytes % 16:
                 return gathered.copy_(x)
+            if x.is_cuda:
+                from samebits.kernels.cuda.peers.repeat import repeat  # it imports Triton
+
+                return repeat(x, gathered)
             as_words(gathered.view(self.size, -1)).copy_(as_words(x.view(-1)))
             return gathered
 
@@ -88,15 +92,28 @@ class StandInBuffers(PeerBuffers):
     def __init__(self, size: int, link: Link, device: torch.device) -> None:
         super().__init__(torch.zeros(BUFFER_BYTES, dtype=torch.uint8, device=device), 0, size)
         self._link = link
+        self._addresses: dict[int, Tensor] = {}  # by the bytes from one peer's columns to the next's
 
     def write(self, x: Tensor, start: int, stride: int, wanted: Tensor | None = None) -> None:
+        """Rows that are not `wanted` keep an earlier answer, which is finite."""
+        with self._link.transfer(x.shape[-2] * stride * (self.size - 1) // self.size, direct=True):
+            (self._by_kernel if x.is_cuda else self._by_copy)(x, start, stride, wanted)
+
+    def _by_kernel(self, x: Tensor, start: int, stride: int, wanted: Tensor | None) -> None:
+        from samebits.kernels.cuda.peers.write import write  # it imports Triton
+
+        apart = stride // self.size if wanted is None else 0
+        if apart not in self._addresses:  # in an eager step, since one comes before every capture
+            self._addresses[apart] = self.own.data_ptr() + apart * torch.arange(self.size, device=x.device)
+        write(x, wanted, self._addresses[apart], 0, start, stride)
+
+    def _by_copy(self, x: Tensor, start: int, stride: int, wanted: Tensor | None) -> None:
         rows, x = x.shape[-2], as_words(x.contiguous())
         target = self.own[start : start + rows * stride].view(x.dtype).view(rows, -1, x.shape[-1])
-        with self._link.transfer(target.nbytes * (self.size - 1) // self.size, direct=True):
-            if wanted is None:
-                target.copy_(x[:, None])
-            else:  # the others keep an earlier answer, which is finite
-                torch.where(wanted[0, :, None] >= 0, x[0], target[:, 0], out=target[:, 0])
+        if wanted is None:
+            target.copy_(x[:, None])
+        else:
+            torch.where(wanted[0, :, None] >= 0, x[0], target[:, 0], out=target[:, 0])
 
     def barrier(self) -> None:
         """Its time is part of the write's."""
