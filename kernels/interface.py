@@ -8,6 +8,7 @@ gathered.py.
 """
 
 from abc import abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol, TypeVar
 
@@ -15,6 +16,8 @@ import torch
 from torch import Tensor
 
 GroupsT = TypeVar("GroupsT")
+FirstT = TypeVar("FirstT")
+SecondT = TypeVar("SecondT")
 
 
 @dataclass(frozen=True)
@@ -179,6 +182,10 @@ class DecoderKernels(Protocol[GroupsT]):
     def gated_combine(self, outputs: Tensor, weights: Tensor, shared: Tensor, gate: Tensor) -> Tensor:
         """The shared experts' output is scaled by the sigmoid of `gate`, [tokens, 1]."""
         return self.combine(outputs, weights, self.activate(gate, shared, SIGMOID))
+
+    def together(self, first: Callable[[], FirstT], second: Callable[[], SecondT]) -> tuple[FirstT, SecondT]:
+        """Two pieces of work that do not need each other. Only the second may use the link to other ranks."""
+        return first(), second()
 
 
 class KernelSet(DecoderKernels[GroupsT]):

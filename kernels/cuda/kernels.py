@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
@@ -16,7 +16,16 @@ from samebits.kernels.cuda.sampling import Spans
 from samebits.kernels.cuda.tiles import Product, Tile, product_tile
 from samebits.kernels.cuda.truncation import truncate
 from samebits.kernels.cuda.widen import widened
-from samebits.kernels.interface import Activation, KernelSet, Logprobs, Matrix, Routing, Truncation
+from samebits.kernels.interface import (
+    Activation,
+    FirstT,
+    KernelSet,
+    Logprobs,
+    Matrix,
+    Routing,
+    SecondT,
+    Truncation,
+)
 
 # From this many tokens on, FP8 weights are widened once, and take the faster bf16 product.
 _WIDENED_FROM = 2048
@@ -120,6 +129,22 @@ class CudaKernels(KernelSet[ExpertGroups]):
 
     def gated_combine(self, outputs: Tensor, weights: Tensor, shared: Tensor, gate: Tensor) -> Tensor:
         return combine(outputs, weights, shared, gate)
+
+    def together(self, first: Callable[[], FirstT], second: Callable[[], SecondT]) -> tuple[FirstT, SecondT]:
+        """In a graph they become two branches. An eager step is large, so each of its kernels fills the GPU."""
+        if not (self.device.type == "cuda" and torch.cuda.is_current_stream_capturing()):
+            return first(), second()
+        main = torch.cuda.current_stream()
+        self._branch.wait_stream(main)
+        with torch.cuda.stream(self._branch):
+            result = first()
+        results = result, second()
+        main.wait_stream(self._branch)
+        return results
+
+    @cached_property
+    def _branch(self) -> torch.cuda.Stream:
+        return torch.cuda.Stream()  # type: ignore[no-untyped-call]
 
     def truncate(self, logits: Tensor, truncation: Truncation) -> Tensor:
         return truncate(logits, truncation)

@@ -69,21 +69,30 @@ class Mixture:
     norms: MixtureNorms | None = None
 
     def __call__(self, kernels: DecoderKernels[Any], x: Tensor) -> Tensor:
-        if (norms := self.norms) is None:
-            logits = kernels.linear(x, self.router, torch.float32)
-            expert_ids, weights = kernels.route(logits, self.routing, self.router_bias)
+        route = partial(self._route, kernels, x)
+        if self.shared:
+            (expert_ids, weights), shared = kernels.together(route, partial(self.shared, kernels, x))
         else:
-            logits = kernels.linear(
-                kernels.norm(x, norms.router_gain, norms.epsilon), self.router, torch.float32
-            )
-            expert_ids, weights = kernels.route(logits * norms.router_scale, self.routing, self.router_bias)
-            x, weights = kernels.norm(x, norms.gain, norms.epsilon), weights * norms.expert_scales[expert_ids]
-        # First, so that a GPU fetches their weights while the router runs.
-        shared = self.shared(kernels, x) if self.shared else None
+            (expert_ids, weights), shared = route(), None
+        if self.norms:
+            x = kernels.norm(x, self.norms.gain, self.norms.epsilon)
         if shared is not None and self.shared_gate:
             gate = kernels.linear(x, self.shared_gate)
             return kernels.gated_combine(self.experts(kernels, x, expert_ids), weights, shared, gate)
         return kernels.combine(self.experts(kernels, x, expert_ids), weights, shared)
+
+    def _route(self, kernels: DecoderKernels[Any], x: Tensor) -> tuple[Tensor, Tensor]:
+        if (norms := self.norms) is None:
+            logits = kernels.linear(x, self.router, torch.float32)
+            expert_ids, weights = kernels.route(logits, self.routing, self.router_bias)
+        else:
+            x = kernels.norm(x, norms.router_gain, norms.epsilon)
+            logits = kernels.linear(x, self.router, torch.float32) * norms.router_scale
+            expert_ids, weights = kernels.route(logits, self.routing, self.router_bias)
+            weights = weights * norms.expert_scales[expert_ids]
+        if isinstance(self.experts, SpreadExperts):
+            self.experts.exchange.expect(expert_ids)
+        return expert_ids, weights
 
 
 @dataclass(frozen=True)

@@ -35,6 +35,15 @@ class ExpertSizes(NamedTuple):
     width: int
 
 
+class _Counts(NamedTuple):
+    """How many slots each rank has for each expert."""
+
+    order: Tensor  # this rank's slots, by expert
+    on_device: Tensor
+    on_host: Tensor
+    copied: torch.Event | None
+
+
 class ExpertExchange:
     """Call `begin` before each step. `replica` is this rank's TP group, whose ranks divide its tokens."""
 
@@ -67,6 +76,7 @@ class ExpertExchange:
         self._is_padding = torch.ones((max_rows, 1), dtype=torch.bool, device=device)
         self._home_tokens = 0
         self._padded = False
+        self._counts: _Counts | None = None
         self._stand_ins = None
         if isinstance(group, StandIns):
             self._stand_ins = StandInRouting(
@@ -81,7 +91,7 @@ class ExpertExchange:
         """Only `padded` steps can run in a graph. They need the same `rows` on every rank."""
         size = self._home_size(rows)
         self._home_tokens = min(max(tokens - self._replica.index * size, 0), size)
-        self._padded = padded
+        self._padded, self._counts = padded, None
         if padded:
             self._is_padding[:size].fill_(True)[: self._home_tokens].fill_(False)
         if self._stand_ins:
@@ -95,6 +105,11 @@ class ExpertExchange:
 
     def all_rows(self, home: Tensor, rows: int) -> Tensor:
         return self._replica.gather(home).flatten(0, 1)[:rows]
+
+    def expect(self, expert_ids: Tensor) -> None:
+        """May come before `dispatch`. What is queued in between keeps the device busy while the host plans."""
+        if not self._padded:
+            self._counts = self._count(expert_ids)
 
     def dispatch(self, home: Tensor, expert_ids: Tensor, experts: Experts) -> Tensor:
         """The output of each slot's expert, wherever it is: [rows, slots, hidden]."""
@@ -124,19 +139,30 @@ class ExpertExchange:
         places = places.add(self._owners[expert_ids].flatten(), alpha=rows * slots)
         return answers.flatten(0, 1).index_select(0, places).view(rows, slots, -1)
 
-    def _dispatch_exact(self, home: Tensor, expert_ids: Tensor, experts: Experts) -> Tensor:
-        """One row for each slot. The host must know how many go where, so this waits for the device once."""
-        group, (rows, slots) = self._group, expert_ids.shape
+    def _count(self, expert_ids: Tensor) -> _Counts:
         # By expert, so that a round needs the weights of only some, and the counts tell each row's expert.
         places, order = self._places[expert_ids[: self._home_tokens].flatten()].sort(stable=True)
-        counts = group.gather(torch.zeros_like(self._places).scatter_add_(0, places, torch.ones_like(places)))
+        own = torch.zeros_like(self._places).scatter_add_(0, places, torch.ones_like(places))
+        counts = self._group.gather(own)
         if self._stand_ins:
             self._stand_ins.replace_counts_(counts)
+        on_host, copied = counts.to("cpu", non_blocking=True), None
+        if counts.is_cuda:
+            copied = torch.Event(counts.device)
+            copied.record()
+        return _Counts(order, counts, on_host, copied)
+
+    def _dispatch_exact(self, home: Tensor, expert_ids: Tensor, experts: Experts) -> Tensor:
+        """One row for each slot. The host must know how many go where, so it waits for the counts."""
+        group, (rows, slots) = self._group, expert_ids.shape
+        (order, counts, on_host, copied), self._counts = self._counts or self._count(expert_ids), None
         counts_here = counts[:, self._firsts[group.index] : self._firsts[group.index + 1]].flatten()
         answers = home.new_empty((rows * slots, home.shape[1]))
         answers[len(order) :].zero_()
 
-        between_ranks = np.add.reduceat(counts.cpu().numpy(), self._firsts[:-1], axis=1)
+        if copied:
+            copied.synchronize()
+        between_ranks = np.add.reduceat(on_host.numpy(), self._firsts[:-1], axis=1)
         arrivals = int(between_ranks[:, group.index].sum())
         numbers = self._arrival_order.repeat_interleave(counts_here, output_size=arrivals)
         for sent, due in plan_rounds(between_ranks, group.index, self._buffer_rows):
