@@ -18,8 +18,9 @@ from samebits.workers.models.caches import build_attention, cache_groups
 from samebits.workers.models.load import attention_shape, load_model
 from samebits.workers.models.spec_reader import read_spec
 from samebits.workers.parallel.link import Link
+from samebits.workers.parallel.peer_buffers import SymmetricGather
 from samebits.workers.parallel.shard import Shard, Share
-from samebits.workers.parallel.stand_ins import StandIns, StandInTensorParallel
+from samebits.workers.parallel.stand_ins import StandInBuffers, StandIns, StandInTensorParallel
 
 # Enough that the weights come from memory, and not from the L2 cache.
 _LAYERS = 4
@@ -52,10 +53,14 @@ class TunedKernels(CudaKernels):
 class FirstLayers:
     """As rank 0 of so many `ranks` under TP holds them, for sequences of up to `length`."""
 
-    def __init__(self, preset: str, device: torch.device, length: int, ranks: int = 1) -> None:
+    def __init__(
+        self, preset: str, device: torch.device, length: int, ranks: int = 1, gather: str = "nccl"
+    ) -> None:
         spec = read_spec(PRESETS[preset])
         spec = replace(spec, layers=_LAYERS, layer_specs=spec.layer_specs[:_LAYERS])
-        shard, tensor = Shard(Share(0, ranks)), StandInTensorParallel(StandIns(ranks, Link("none", device)))
+        shard, link = Shard(Share(0, ranks)), Link("none", device)
+        direct = SymmetricGather(StandInBuffers(ranks, link, device)) if gather == "symm_mem" else None
+        tensor = StandInTensorParallel(StandIns(ranks, link), symmetric_gather=direct)
         self.kernels = TunedKernels(device)
         self.model = load_model(spec, PRESETS[preset], self.kernels, dummy=True, shard=shard, tensor=tensor)
         selection = select(attention_shape(spec, shard), "cuda", True, None, None)

@@ -68,10 +68,12 @@ def fastest(
     finalists = sorted(tiles, key=lambda tile: time(tile, 4))[:_FINALISTS]
     if prefetch:
         finalists = [replace(tile, prefetch=size) for tile in finalists for size in _PREFETCHES]
+        finalists = sorted(finalists, key=lambda tile: time(tile, 4))[:_FINALISTS]
+        finalists += [replace(tile, eager=True) for tile in finalists if tile.streamed and not tile.groups]
     times = {tile: time(tile, 8) for tile in finalists}
 
     def cost(tile: Tile) -> float:
-        known = before is not None and replace(before, prefetch=tile.prefetch) == tile
+        known = before is not None and replace(before, prefetch=tile.prefetch, eager=tile.eager) == tile
         return times[tile] * (_WORTH_COMPILING if known else 1)
 
     return min(times, key=cost)

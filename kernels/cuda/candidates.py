@@ -84,6 +84,14 @@ _FETCHED_SWAPPED = {
     (256, 64): [(64, 4, 5)],
     (256, 128): [(64, 8, 4)],
 }
+_BY_WARPS = {
+    (8, 16): [(256, 1, 4), (256, 1, 8), (512, 1, 4)],
+    (8, 32): [(128, 2, 4), (256, 2, 2), (256, 2, 4), (512, 2, 2)],
+    (16, 16): [(256, 1, 4), (256, 1, 8)],
+    (16, 32): [(256, 2, 4)],
+    (32, 16): [(256, 1, 4), (256, 1, 8)],
+    (32, 32): [(256, 2, 4)],
+}
 _MXFP4 = {
     (8, 64): [(128, 4, 4), (128, 4, 6), (128, 4, 8)],
     (8, 128): [(128, 4, 6), (128, 8, 8)],
@@ -112,6 +120,7 @@ _ALL = [
     *_tiles(_PERSISTENT, tma=True, persistent=True),
     *_tiles(_STREAMED, tma=True, streamed=True),
     *_tiles(_STREAMED_SWAPPED, swapped=True, tma=True, streamed=True),
+    *_tiles(_BY_WARPS, swapped=True, tma=True, streamed=True, by_warps=True),
     *(
         replace(tile, tma=True, streamed=True, groups=tile.warps // 4)
         for tile in _tiles(_FETCHED) + _tiles(_FETCHED_SWAPPED, swapped=True)

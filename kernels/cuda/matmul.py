@@ -278,7 +278,8 @@ def _suits_tma(tensor: Tensor) -> bool:
 
 def _readable(x: Tensor, tile: Tile) -> Tensor:
     """Gathered [rows, ranks, columns] as it is, if no step over the depth would cross from rank to rank."""
-    in_place = len(x) > 1 and x.shape[2] % tile.depth == 0 and x.transpose(0, 1).is_contiguous()
+    step = FP8_BLOCK.value if tile.by_warps else tile.depth
+    in_place = len(x) > 1 and x.shape[2] % step == 0 and x.transpose(0, 1).is_contiguous()
     return x if in_place else side_by_side(x)
 
 
@@ -341,6 +342,11 @@ def dense_product(
     heads, head_stride = (x.shape[1], x.stride(1)) if by_head else (1, 0)
     width = weight.rows // (2 if gated else 1)
     out = torch.empty((tokens, heads, width) if by_head else (tokens, width), dtype=dtype, device=x.device)
+    if tile.by_warps:
+        from samebits.kernels.cuda.hopper.warp_matmul import multiply_by_warps
+
+        multiply_by_warps(x, weight, tile, gated, out, scale=scale)
+        return out
     if tile.groups:
         from samebits.kernels.cuda.hopper.fp8_matmul import stream_fp8
 
@@ -376,6 +382,11 @@ def expert_product(x: Tensor, weight: Matrix, tile: Tile, groups: ExpertGroups, 
     by_slot = groups.members is None and weight.bias is None and not tile.groups and not weight.is_mxfp4
     tile = _settled(tile, x, weight, by_slot)
     inputs = _readable(x.flatten(0, 1), tile) if x.ndim == 4 else x.flatten(0, -2)
+    if tile.by_warps:
+        from samebits.kernels.cuda.hopper.warp_matmul import multiply_by_warps
+
+        multiply_by_warps(inputs, weight, tile, gated, out, ids=groups.ids)
+        return out
     if tile.streamed:
         from samebits.kernels.cuda.hopper.matmul import stream_by_slot
 

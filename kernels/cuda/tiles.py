@@ -33,6 +33,9 @@ class Tile:
     prefetch: int = 0  # MiB of the weight to fetch into the L2 cache while the kernel before still runs
     streamed: bool = False  # by hopper/matmul.py, which starts on the weights before its input is ready
     groups: int = 0  # above 0, by hopper/fp8_matmul.py, with so many groups of warps that share the rows
+    by_warps: bool = False  # by hopper/warp_matmul.py
+    eager: bool = False  # it admits the next kernel at once, since it leaves the memory idle
+    pace: int = 0  # the most GB/s at which it asks for weights while earlier kernels run, or 0 for no limit
 
     def portable(self, *, fp8: bool) -> "Tile":
         """The nearest tile that needs no Gluon. MXFP4 takes those of FP8."""
@@ -43,7 +46,13 @@ class Tile:
                 min(max(self.tokens, 16), 64), 64, FP8_BLOCK, 4, 5, swapped=True, prefetch=self.prefetch
             )
         swapped = self.swapped and self.rows >= 64
-        sizes = max(self.tokens, 16), self.rows, self.depth, max(self.warps, 2), min(self.stages, 5)
+        sizes = (
+            max(self.tokens, 16),
+            max(self.rows, 16),
+            min(self.depth, 256),
+            max(self.warps, 2),
+            min(self.stages, 5),
+        )
         return Tile(*sizes, swapped, tma=True, prefetch=self.prefetch)
 
 

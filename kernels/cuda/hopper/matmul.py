@@ -27,9 +27,11 @@ from samebits.kernels.cuda.hopper.streaming import (
     fill,
     finish_dense,
     load_scales,
+    pause_for,
     prefetch_scales,
     prefetch_weights,
     prepare,
+    start_early,
     step_count,
     step_in_warps,
     step_operands,
@@ -115,13 +117,15 @@ def _multiply(
     return as_outputs(sums, FORM)
 
 
-@gluon.jit(do_not_specialize=["piece"])
+@gluon.jit(do_not_specialize=["piece", "pause", "eager"])
 def _streamed(
     x: tma.tensor_descriptor,
     weight: tma.tensor_descriptor,
     values: gl.tensor,
     scales: gl.tensor,
     piece: gl.tensor,
+    pause: gl.tensor,
+    eager: gl.tensor,
     bias: gl.tensor,
     scale: gl.tensor,
     out: gl.tensor,
@@ -134,10 +138,9 @@ def _streamed(
     weights = weight, buffers(weight, FORM.stages), head, first_output
     filled = barriers(FORM.stages, 2)
     hopper.fence_async_shared()
-    fill(weights, filled, 0)
     prefetch_scales(scales, weights, FORM)
-    prefetch_weights(values, weights, gl.where(first_token == 0, piece, 0), FORM)
-    if step_count(weights) <= FORM.stages:
+    start_early(values, weights, filled, gl.where(first_token == 0, piece, 0), pause, FORM)
+    if (eager != 0) | (step_count(weights) <= FORM.stages):
         admit_next()
     wait_for_previous()
     finish_dense(
@@ -200,7 +203,7 @@ def stream_dense(
     launch(
         _streamed,
         (ceil_div(len(x), form.tokens), ceil_div(width, form.outputs), heads),
-        *(describe_input(x, form), *weights, piece),
+        *(describe_input(x, form), *weights, piece, pause_for(tile, weight, heads), int(tile.eager)),
         *(weight.bias, scale, out, width, Constants(form)),
         num_warps=form.warps,
     )

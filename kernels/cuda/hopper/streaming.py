@@ -8,6 +8,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+from triton.language.extra.cuda import globaltimer
 
 from samebits.kernels.cuda.elementary import over_one_plus_exp
 from samebits.kernels.cuda.hopper.pipeline import (
@@ -96,6 +97,44 @@ def prefetch_weights(values: gl.tensor, weights: Operand, piece: gl.tensor, FORM
         threads = thread_numbers(FORM)
         starts = values + _weight_rows(weights, threads % FORM.rows, FORM) * weights[0].shape[2]
         prefetch(starts + FORM.stages * FORM.depth + threads // FORM.rows * piece, piece)
+
+
+@gluon.jit
+def _hold(nanoseconds: gl.tensor) -> None:
+    end = globaltimer() + nanoseconds
+    while globaltimer() < end:
+        pass
+
+
+@gluon.jit
+def prefetch_paced(
+    values: gl.tensor, weights: Operand, piece: gl.tensor, pause: gl.tensor, FORM: gl.constexpr
+) -> None:
+    """`prefetch_weights`. With a `pause`, it asks for one step's worth after each."""
+    if pause == 0:
+        prefetch_weights(values, weights, piece, FORM)
+    else:
+        SHARE: gl.constexpr = FORM.depth // max(32 * FORM.warps // FORM.rows, 1)
+        for at in range(0, piece - SHARE + 1, SHARE):
+            prefetch_weights(values + at * (FORM.depth // SHARE), weights, gl.to_tensor(SHARE), FORM)
+            _hold(pause)
+
+
+@gluon.jit
+def start_early(
+    values: gl.tensor,
+    weights: Operand,
+    filled: Shared,
+    piece: gl.tensor,
+    pause: gl.tensor,
+    FORM: gl.constexpr,
+) -> None:
+    """Fill the buffers with weights, and prefetch more. Asking for all at once would stall the kernels before."""
+    for step in range(gl.minimum(step_count(weights), filled.shape[0])):
+        ask(weights, filled, step, step)
+        if pause > 0:
+            _hold(pause)
+    prefetch_paced(values, weights, piece, pause, FORM)
 
 
 @gluon.jit
@@ -236,3 +275,8 @@ def prepare(
     share = (tile.prefetch << 20) // (matrices * weight.rows * values.itemsize)
     columns = max(min(share, weight.columns - form.stages * form.depth), 0)
     return form, (stack, values, weight.scales), columns // ceil_div(32 * form.warps, form.rows) // 16 * 16
+
+
+def pause_for(tile: Tile, weight: Matrix, matrices: int) -> int:
+    """The nanoseconds in which all programs together get a step's weights, at the tile's pace."""
+    return tile.pace and matrices * weight.rows * tile.depth * weight.values.itemsize // tile.pace

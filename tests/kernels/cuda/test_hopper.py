@@ -55,12 +55,12 @@ def streamed_tiles(**storage):
     found = [tile for tokens in (1, 16, 64, 256) for tile in candidates(like, tokens)]
     for product, tiles in read_table().items():
         found += tiles if (product.fp8, product.mxfp4) == (like.fp8, like.mxfp4) else []
-    return list(dict.fromkeys(replace(tile, prefetch=1) for tile in found if tile.streamed))
+    return list(dict.fromkeys(replace(tile, prefetch=1, eager=False) for tile in found if tile.streamed))
 
 
 def name_of(tile):
     if isinstance(tile, Tile):
-        return f"{tile.tokens}x{tile.rows}x{tile.depth}-{tile.warps}-{tile.stages}"
+        return f"{tile.tokens}x{tile.rows}x{tile.depth}-{tile.warps}-{tile.stages}{'-warps' * tile.by_warps}"
     return "fp8" if tile else "bf16"
 
 
@@ -78,7 +78,22 @@ def test_every_tile_gives_the_bits_of_the_cpu(launched, tile, fp8):
         yield kernels.linear(gathered, make.matrix(272, 5 * 512, fp8=fp8), torch.float32)
 
     kernel_cases.assert_agree(products(OneTile(tile)), products(CPU))
-    assert launched == {"_streamed_fp8" if tile.groups else "_streamed"}
+    assert launched == {"_by_warps" if tile.by_warps else "_streamed_fp8" if tile.groups else "_streamed"}
+
+
+@pytest.mark.parametrize("fp8", [False, True], ids=name_of)
+def test_a_step_over_the_depth_may_cross_from_one_rank_to_the_next(launched, fp8):
+    def products(kernels):
+        make = kernel_cases.Inputs(kernels)
+        yield kernels.linear(make.normal(5, 3, 384).movedim(0, 1), make.matrix(40, 5 * 384, fp8=fp8))
+        groups = kernels.group(make.place([[2, 0], [1, 2]], torch.int32), 3)
+        gathered = make.normal(5, 2, 2, 384).movedim(0, 2)
+        yield kernels.expert_linear(gathered, make.matrix(3, 40, 5 * 384, fp8=fp8), groups)
+        yield kernels.head_linear(make.normal(3, 4, 192), make.matrix(4, 40, 192), 0.3)
+
+    tile = Tile(8, 16, 256, 1, 4, swapped=True, tma=True, streamed=True, by_warps=True)
+    kernel_cases.assert_agree(products(OneTile(tile)), products(CPU))
+    assert launched == {"_by_warps"}
 
 
 @pytest.mark.parametrize("tile", streamed_tiles(mxfp4=True), ids=name_of)
@@ -118,7 +133,8 @@ def copy_early(source, target, COUNT: tl.constexpr):
 
 @pytest.mark.parametrize("columns", [DEEP, 192])
 @pytest.mark.parametrize(("rows", "fp8"), [(64, False), (32, False), (32, True)])
-def test_a_wrong_guess_of_the_expert_changes_nothing(launched, rows, fp8, columns):
+@pytest.mark.parametrize("by_warps", [False, True])
+def test_a_wrong_guess_of_the_expert_changes_nothing(launched, by_warps, rows, fp8, columns):
     stale, chosen = [[0, 1, 2, 3], [NO_EXPERT, 99, 1, 0]], [[3, 1, NO_EXPERT, 0], [2, 2, 0, 0]]
     present = torch.tensor(chosen) != NO_EXPERT
 
@@ -129,6 +145,7 @@ def test_a_wrong_guess_of_the_expert_changes_nothing(launched, rows, fp8, column
         return ids, partial(kernels.expert_gated_linear, x, weight, kernels.group(ids, 4))
 
     tile = Tile(8, rows, 128, rows // 16, 4, swapped=True, tma=True, prefetch=1, streamed=True)
+    tile = replace(tile, by_warps=by_warps)
     ids, product = prepare(OneTile(tile))
     late, seen = ids.clone(), ids.clone()
     for first in (chosen, stale):  # the first round compiles, and guesses right
@@ -137,7 +154,7 @@ def test_a_wrong_guess_of_the_expert_changes_nothing(launched, rows, fp8, column
         launch(copy_early, (1,), ids, seen, 8)
         assert_same_bits(product().cpu()[present], prepare(CPU)[1]()[present])
         assert seen.tolist() == first
-    assert "_streamed_by_slot" in launched
+    assert ("_by_warps" if by_warps else "_streamed_by_slot") in launched
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,266 @@
+"""Products of a few tokens, in which each warp takes 16 rows and does nothing but multiply.
+
+No sum may be split, so a narrow matrix takes at least as long as one chain of tensor-core instructions over
+its depth. To come near that, one other warp fetches, and four more widen FP8 into shared memory.
+"""
+
+from dataclasses import replace
+from typing import TypeAlias
+
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+
+from samebits.kernels.cuda.hopper.pipeline import (
+    Shared,
+    announce,
+    await_room,
+    await_turn,
+    barriers,
+    buffers,
+    column_numbers,
+    load_box,
+    row_numbers,
+    slot,
+)
+from samebits.kernels.cuda.hopper.streaming import (
+    FETCHER_REGISTERS,
+    Operand,
+    as_outputs,
+    ask,
+    describe_input,
+    fill,
+    finish_dense,
+    pause_for,
+    prefetch_paced,
+    prefetch_scales,
+    prepare,
+    start_early,
+    step_count,
+    store_tile,
+    widen,
+)
+from samebits.kernels.cuda.launch import Constants, admit_next, ceil_div, launch, wait_for_previous
+from samebits.kernels.cuda.tiles import Tile
+from samebits.kernels.cuda.weights import FP8_BLOCK, weight_rows
+from samebits.kernels.interface import Matrix
+
+_WIDENING_WARPS = 4  # a program starts with these, also where it has nothing to widen
+_WIDENING_REGISTERS = 72
+_MULTIPLYING_REGISTERS = {8: 88, 16: 104, 32: 168}  # by the tile's tokens
+_STRIP = gl.constexpr(64)
+
+# A ring's barriers: those that say that a buffer is filled, and those that say that it is free.
+Guards: TypeAlias = gl.tuple
+
+
+@gluon.jit
+def _ask_input(inputs: Operand, filled: Shared, step: gl.tensor, PART: gl.constexpr) -> None:
+    """In blocks, so that a step may cross from one rank's PART of a gathered input to the next."""
+    source, ring, matrix, first_token = inputs
+    BLOCKS: gl.constexpr = ring.shape[0] // filled.shape[0]
+    arrival = slot(filled, step)
+    mbarrier.expect(arrival, BLOCKS * source.block_type.nbytes)
+    for i in gl.static_range(BLOCKS):
+        block = step * BLOCKS + i
+        at = block * FP8_BLOCK
+        corner = [at // PART, first_token, at % PART] if PART else [matrix, first_token, at]
+        load_box(source, corner, arrival, slot(ring, block))
+
+
+@gluon.jit
+def _fetch(inputs: Operand, weights: Operand, ready: Guards, stored: Guards, PART: gl.constexpr) -> None:
+    """The first weights have been asked for. Those in FP8 are a whole ring ahead of the input."""
+    STAGES: gl.constexpr = ready[0].shape[0]
+    steps = step_count(weights)
+    wait_for_previous()
+    for step in range(steps):
+        await_room(ready[1], step)
+        _ask_input(inputs, ready[0], step, PART)
+        later = step if weights[0].dtype == gl.bfloat16 else step + STAGES
+        if (later >= STAGES) & (later < steps):
+            await_room(stored[1], later)
+            ask(weights, stored[0], later, later)
+            if later == steps - 1:
+                admit_next()
+
+
+@gluon.jit
+def _widen(
+    weights: Operand, scales: gl.tensor, wide: Shared, ready: Guards, stored: Guards, FORM: gl.constexpr
+) -> None:
+    """Each thread takes one run of a row, so it needs one scale."""
+    if scales is not None:
+        RUN: gl.constexpr = FORM.rows * FORM.depth // (32 * gl.num_warps())
+        RUNS: gl.constexpr = gl.BlockedLayout(
+            [1, 1, RUN], [FORM.rows, 32 // FORM.rows, 1], [1, 4, 1], [0, 1, 2]
+        )
+        ROWS: gl.constexpr = gl.BlockedLayout([1, RUN], [FORM.rows, 32 // FORM.rows], [1, 4], [0, 1])
+        source, raw, matrix, first_output = weights
+        blocks, lanes = gl.cdiv(source.shape[2], FP8_BLOCK), row_numbers(FORM.rows, gl.SliceLayout(2, RUNS))
+        scales += weight_rows(lanes, matrix, first_output, source.shape[1], FORM) * blocks
+        block = column_numbers(FORM.depth // RUN, gl.SliceLayout(2, RUNS)) * RUN // FP8_BLOCK
+        factors = gl.load(scales + gl.minimum(block, blocks - 1))
+        for step in range(step_count(weights)):
+            block += FORM.depth // FP8_BLOCK
+            next_factors = gl.load(scales + gl.minimum(block, blocks - 1))
+            await_turn(stored[0], step)
+            bits = slot(raw, step).reshape([FORM.rows, FORM.depth]).load(ROWS)
+            runs = gl.convert_layout(
+                bits.reshape([FORM.rows, FORM.depth // RUN, RUN]), RUNS, assert_trivial=True
+            )
+            await_room(ready[1], step)
+            slot(wide, step).store(widen(runs, factors[:, :, None]).reshape([FORM.rows, FORM.depth]))
+            announce(ready[0], step)
+            mbarrier.arrive(slot(stored[1], step))
+            factors = next_factors
+
+
+@gluon.jit
+def _read(
+    tokens: Shared, rows: Shared, step: gl.tensor, AT: gl.constexpr, SUMS: gl.constexpr, FORM: gl.constexpr
+) -> gl.tuple:
+    left = slot(rows, step).reshape([FORM.rows, FORM.depth]).slice(AT, _STRIP, 1)
+    block = slot(tokens, step * (FORM.depth // FP8_BLOCK) + AT // FP8_BLOCK)
+    right = block.reshape([FORM.tokens, FP8_BLOCK]).slice(AT % FP8_BLOCK, _STRIP, 1)
+    return (
+        left.load(gl.DotOperandLayout(0, SUMS, 2)),
+        right.permute([1, 0]).load(gl.DotOperandLayout(1, SUMS, 2)),
+    )
+
+
+@gluon.jit
+def _multiply(
+    inputs: Operand,
+    weights: Operand,
+    wide: Shared,
+    ready: Guards,
+    ends: gl.tuple,
+    BY_SLOT: gl.constexpr,
+    FORM: gl.constexpr,
+) -> None:
+    """Each strip of columns is read while the one before is multiplied."""
+    SUMS: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [FORM.warps, 1], [16, 8])
+    sums, steps = gl.zeros(FORM.shape, gl.float32, SUMS), step_count(weights)
+    await_turn(ready[0], 0)
+    strip = _read(inputs[1], wide, 0, 0, SUMS, FORM)
+    gl.assume(steps > 0)
+    for step in range(steps):
+        # An arrival can overtake a load from shared memory, but not one whose result has been used.
+        announce(ready[1], step - 1, step > 0)
+        for at in gl.static_range(_STRIP, FORM.depth, _STRIP):
+            coming = _read(inputs[1], wide, step, at, SUMS, FORM)
+            sums, strip = hopper.mma_v2(strip[0], strip[1], sums), coming
+        await_turn(ready[0], step + 1, step + 1 < steps)
+        coming = _read(inputs[1], wide, step + 1, 0, SUMS, FORM)
+        sums, strip = hopper.mma_v2(strip[0], strip[1], sums), coming
+    result = as_outputs(sums, FORM)
+    if BY_SLOT:
+        out, width = ends[2:]
+        store_tile(out + gl.program_id(0) * width + weights[3], 0, result, 1, width - weights[3], FORM)
+    else:
+        finish_dense(result, inputs, weights, ends, FORM)
+
+
+@gluon.jit(do_not_specialize=["piece", "pause", "eager", "slots_per_input"])
+def _by_warps(
+    x: tma.tensor_descriptor,
+    weight: tma.tensor_descriptor,
+    values: gl.tensor,
+    scales: gl.tensor,
+    piece: gl.tensor,
+    pause: gl.tensor,
+    eager: gl.tensor,
+    ids: gl.tensor,
+    slots_per_input: gl.tensor,
+    bias: gl.tensor,
+    scale: gl.tensor,
+    out: gl.tensor,
+    width: gl.tensor,
+    PART: gl.constexpr,
+    REGISTERS: gl.constexpr,
+    START: gl.constexpr,
+    FORM: gl.constexpr,
+) -> None:
+    """With `ids`, each slot has its own programs, and only the first of their tokens is the slot's.
+
+    START is the form as the first warps see it.
+    """
+    place, first_output, head = gl.program_id(0), gl.program_id(1) * FORM.outputs, gl.program_id(2)
+    first_token = place * FORM.tokens if ids is None else place // slots_per_input
+    inputs = x, buffers(x, FORM.stages * (FORM.depth // FP8_BLOCK)), head, first_token
+    rows, ready = buffers(weight, FORM.stages), (barriers(FORM.stages, 2), barriers(FORM.stages, 1))
+    if scales is None:
+        wide, stored = rows, ready
+    else:
+        wide = gl.allocate_shared_memory(
+            gl.bfloat16, [FORM.stages, FORM.rows, FORM.depth], gl.NVMMASharedLayout(128, 16)
+        )
+        stored = barriers(FORM.stages, 1), barriers(FORM.stages, 1)
+    hopper.fence_async_shared()
+    matrix = head
+    if ids is not None:
+        # Right unless the router is still running, and a wrong guess costs only time.
+        guess = gl.load(ids + place, piece > 0, -1, volatile=True)
+        if (guess >= 0) & (guess < weight.shape[0] // FORM.parts):
+            prefetch_scales(scales, (weight, rows, guess, first_output), START)
+            prefetch_paced(values, (weight, rows, guess, first_output), piece, pause, START)
+        wait_for_previous()
+        matrix = gl.load(ids + place, volatile=True)
+    if matrix >= 0:
+        weights = weight, rows, matrix, first_output
+        prefetch_scales(scales, weights, START)
+        if ids is None:
+            start_early(values, weights, stored[0], gl.where(place == 0, piece, 0), pause, START)
+        else:
+            fill(weights, stored[0], 0)
+        if (eager != 0) | (step_count(weights) <= FORM.stages):
+            admit_next()
+        gl.warp_specialize(
+            [
+                (_widen, (weights, scales, wide, ready, stored, FORM)),
+                (_multiply, (inputs, weights, wide, ready, (bias, scale, out, width), ids is not None, FORM)),
+                (_fetch, (inputs, weights, ready, stored, PART)),
+            ],
+            [FORM.warps, 1],
+            [REGISTERS, FETCHER_REGISTERS],
+        )
+
+
+def multiply_by_warps(
+    x: Tensor,
+    weight: Matrix,
+    tile: Tile,
+    gated: bool,
+    out: Tensor,
+    *,
+    scale: float | None = None,
+    ids: Tensor | None = None,
+) -> None:
+    """With `ids`, `x` has a row for each token or for each slot."""
+    by_head = ids is None and out.ndim == 3
+    heads, width, gathered = out.shape[1] if by_head else 1, out.shape[-1], x.ndim == 3 and not by_head
+    places, matrices = (ceil_div(len(x), tile.tokens), heads) if ids is None else (ids.numel(),) * 2
+    # A guess of the expert fills no buffers, so its prefetch starts at the first column.
+    at_start = replace(tile, warps=_WIDENING_WARPS, stages=tile.stages if ids is None else 0)
+    start, weights, piece = prepare(weight, at_start, gated, matrices, gathered)
+    form = replace(start, warps=tile.warps, stages=tile.stages)
+    registers = _MULTIPLYING_REGISTERS[tile.tokens]
+    first_registers = FETCHER_REGISTERS.value if weight.scales is None else _WIDENING_REGISTERS
+    launch(
+        _by_warps,
+        (places, ceil_div(width, form.outputs), heads),
+        *(
+            describe_input(x, replace(form, depth=FP8_BLOCK.value)),
+            *weights,
+            piece,
+            pause_for(tile, weight, matrices),
+            int(tile.eager),
+        ),
+        *(ids, 0 if ids is None else ids.numel() // len(x), weight.bias, scale, out, width),
+        *(x.shape[2] if gathered else 0, registers, Constants(start), Constants(form)),
+        num_warps=_WIDENING_WARPS,
+        maxnreg=(first_registers + registers) // 2,
+    )
