@@ -60,11 +60,13 @@ class Engine:
         description: ModelDescription | None = None,
         *,
         self_checks: bool = False,
+        packed_logprobs: bool = False,
     ) -> None:
         """It starts with the weights that it would have after those `updates`.
 
         Given a `description`, it reads no other file of the model. With `self_checks`, it keeps a digest of
-        its weights' memory, and takes `SelfCheck` orders.
+        its weights' memory, and takes `SelfCheck` orders. With `packed_logprobs`, its updates have that
+        field in place of `logprobs`, which takes the host far less time.
         """
         self.runner, selection, self.info, self.lockstep, description, self._weights, passes_self_test = (
             start(config, rank_info, updates, description)
@@ -82,6 +84,7 @@ class Engine:
         )
         self._grammars = Grammars(description.tokenizer_json, self.info.vocab_size, self.info.eos_token_ids)
         self._pending: PendingStep | None = None
+        self._packed = packed_logprobs
         graphs = self.info.device == "cuda" and not config.enforce_eager
         self._sleeper = Sleeper(self.runner, self.lockstep.ranks, self.info.cache_blocks, graphs=graphs)
         replica = self.lockstep.ranks.replica
@@ -245,7 +248,9 @@ class Engine:
 
     def _land(self) -> list[Update]:
         pending, self._pending = self._pending, None
-        return [] if pending is None else self.scheduler.record(pending.batch, pending.wait())
+        return (
+            [] if pending is None else self.scheduler.record(pending.batch, pending.wait(packed=self._packed))
+        )
 
     def _set_aside_slow_grammars(self) -> None:
         for each in self.scheduler.running.values():

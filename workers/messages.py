@@ -107,6 +107,9 @@ class Update:
     cached_tokens: int = 0  # on the first update alone: prompt tokens that came from the prefix cache
     finish_reason: FinishReason | None = None
     error: str | None = None
+    # In place of `logprobs`, from an engine that packs them: its token's fp32 logprob, then the best tokens'
+    # uint32 ids, then their fp32 logprobs.
+    packed_logprobs: bytes | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

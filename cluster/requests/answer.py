@@ -142,7 +142,11 @@ class Answer:
         if not self.first_heard:
             self.first_heard = time.monotonic()
         self.token_ids.fromlist(update.token_ids)
-        if update.logprobs:
+        if update.packed_logprobs:
+            if self._packed is None:
+                self._packed = PackedLogprobs()
+            self._packed.append(update.packed_logprobs)
+        elif update.logprobs:
             self._unpacked += update.logprobs
             if len(self._unpacked) > UNPACKED_LOGPROBS:
                 self._pack()
@@ -215,8 +219,9 @@ class Answer:
     def _pack(self) -> PackedLogprobs:
         if self._packed is None:
             self._packed = PackedLogprobs()
-        self._packed.extend(self._unpacked)
-        self._unpacked = []
+        if self._unpacked:
+            self._packed.extend(self._unpacked)
+            self._unpacked = []
         return self._packed
 
     def _write(self, detokenizer: Detokenizer, finish_reason: FinishReason | None) -> str | None:

@@ -31,7 +31,7 @@ class TokenIds(_Ints):
 
 @cache
 def _record(alternatives: int) -> struct.Struct:
-    return struct.Struct(f"<f{alternatives}I{alternatives}f")
+    return struct.Struct(f"=f{alternatives}I{alternatives}f")
 
 
 def packed_bytes(alternatives: int) -> int:
@@ -64,10 +64,15 @@ class PackedLogprobs(Sequence[TokenLogprobs]):
             if entry.rank is not None:
                 self._ranks.append(entry.rank)
 
+    def append(self, record: bytes) -> None:
+        """One position, as `Update.packed_logprobs` holds it."""
+        if not self._records:
+            self._alternatives = len(record) // 8
+        self._records += record
+
     def chosen(self) -> list[float]:
         """Each position's own logprob, without the cost of unpacking its alternatives."""
-        others = packed_bytes(self._alternatives) - packed_bytes(0)
-        return [logprob for (logprob,) in struct.iter_unpack(f"<f{others}x", self._records)]
+        return array("f", self._records)[:: 1 + 2 * self._alternatives].tolist()
 
     def since(self, start: int) -> "PackedLogprobs":
         """A copy of the positions from `start` on."""

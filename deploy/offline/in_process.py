@@ -21,7 +21,7 @@ from samebits.workers.sleep_levels import Asleep, after_sleep, after_wake
 class InProcess:
     def __init__(self, options: Options) -> None:
         description, self.intake = read_model(options)
-        self._engine = Engine(options.engine, description=description)
+        self._engine = Engine(options.engine, description=description, packed_logprobs=True)
         self.info = self._engine.info
         self.asleep: Asleep = None
         self._hf_overrides = options.engine.hf_overrides

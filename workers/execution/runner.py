@@ -28,7 +28,7 @@ class PendingStep:
     scores: Scores
     download: Download
 
-    def wait(self) -> Outcome:
+    def wait(self, *, packed: bool = False) -> Outcome:
         outputs = self.download.wait()
         scores, faulty = self.scores.read(outputs)
         tokens = outputs["tokens"]
@@ -39,7 +39,7 @@ class PendingStep:
             faults[drafted] = 0
             places = np.flatnonzero(np.logical_or.reduceat(faults, self.layout.first_rows))
             faulty = sorted({*faulty, *places.tolist()})
-        return Outcome(tokens.tolist(), self.draws.read(outputs), scores, faulty)
+        return Outcome(tokens.tolist(), self.draws.read(outputs, packed=packed), scores, faulty)
 
 
 class Runner:

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from samebits.kernels.interface import GREEDY, KernelSet, Logprobs, Truncation
@@ -19,7 +20,7 @@ from samebits.workers.execution.penalties import Biases, Penalties
 from samebits.workers.execution.transfer import Arrays, Download, Tensors
 from samebits.workers.messages import TokenLogprobs
 from samebits.workers.parallel.logits import Logits
-from samebits.workers.scheduling.batch import Batch
+from samebits.workers.scheduling.batch import Batch, Reported
 from samebits.workers.scheduling.sampling_state import NO_LOGPROBS, SETTINGS
 
 SCORED_ROWS = 256  # how many rows of logits exist at once while prompts are scored
@@ -84,9 +85,11 @@ class Draws:
             logprobs = kernels.logprobs(reported, tokens, self._count)
         return {"tokens": tokens} | logprobs._asdict()
 
-    def read(self, outputs: Arrays) -> list[TokenLogprobs | None]:
+    def read(self, outputs: Arrays, *, packed: bool = False) -> list[Reported]:
         if self._count == NO_LOGPROBS:
             return [None] * len(self._counts)
+        if packed:
+            return self._pack(*(outputs[name] for name in Logprobs._fields))
         columns = [outputs[name].tolist() for name in Logprobs._fields]
         if self._counts.min() == self._count:
             return list(map(TokenLogprobs, *columns))
@@ -94,6 +97,17 @@ class Draws:
             None if count == NO_LOGPROBS else TokenLogprobs(chosen, ids[:count], top[:count])
             for count, chosen, ids, top in zip(self._counts.tolist(), *columns, strict=True)
         ]
+
+    def _pack(self, chosen: NDArray[Any], ids: NDArray[Any], top: NDArray[Any]) -> list[Reported]:
+        reported = np.full(len(chosen), None)
+        for count in set(self._counts.tolist()) - {NO_LOGPROBS}:
+            records = np.empty(
+                len(chosen), [("chosen", "f4"), ("ids", "u4", (count,)), ("top", "f4", (count,))]
+            )
+            records["chosen"], records["ids"], records["top"] = chosen, ids[:, :count], top[:, :count]
+            # As an object, an element of a void array is its bytes.
+            np.copyto(reported, records.view(f"V{records.itemsize}"), where=self._counts == count)
+        return list(reported)
 
 
 class Scores:

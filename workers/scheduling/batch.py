@@ -9,6 +9,9 @@ from typing import NamedTuple
 from samebits.workers.messages import TokenLogprobs
 from samebits.workers.scheduling.sequence import Sequence
 
+# What is reported of a draw. Bytes are for `Update.packed_logprobs`.
+Reported = TokenLogprobs | bytes | None
+
 
 class Scoring(NamedTuple):
     """Consecutive rows whose logits score prompt tokens."""
@@ -98,6 +101,6 @@ class Batch:
 class Outcome:
     # For each draw. It means nothing in the middle of a prompt, and is negative after a draft's faulty row.
     tokens: list[int]
-    logprobs: list[TokenLogprobs | None]
+    logprobs: list[Reported]
     scores: list[list[TokenLogprobs]]  # for each of the batch's `scoring`
     faulty: list[int]  # the places of sequences whose known rows had a key, value or score that was no number

@@ -13,8 +13,8 @@ from samebits.errors import RequestError
 from samebits.kernels.attention.groups import ALL_KEYS, CacheGroups
 from samebits.workers.config import Speculation
 from samebits.workers.grammars import GrammarState
-from samebits.workers.messages import Request, TokenLogprobs, Update
-from samebits.workers.scheduling.batch import Batch, Outcome
+from samebits.workers.messages import Request, Update
+from samebits.workers.scheduling.batch import Batch, Outcome, Reported
 from samebits.workers.scheduling.blocks import BlockPool
 from samebits.workers.scheduling.ngram import NgramDrafter
 from samebits.workers.scheduling.sequence import Sequence
@@ -181,7 +181,7 @@ class Scheduler:
             self.drafted_tokens += count
 
     def _verify(
-        self, sequence: Sequence, draft: list[int], draws: list[tuple[int, TokenLogprobs | None]]
+        self, sequence: Sequence, draft: list[int], draws: list[tuple[int, Reported]]
     ) -> list[Update]:
         """A draft's row is just the row that would have come next, if its token is the one that was drawn."""
         updates = []
@@ -271,7 +271,7 @@ class Scheduler:
         self.blocks.release(sequence)
         self.preemptions += 1
 
-    def _extend(self, sequence: Sequence, token: int, logprobs: TokenLogprobs | None) -> Update:
+    def _extend(self, sequence: Sequence, token: int, logprobs: Reported) -> Update:
         sampling, tokens = sequence.sampling, sequence.tokens
         position = len(tokens)
         if sampling.max_tokens == 0:
@@ -280,7 +280,11 @@ class Scheduler:
             return self._fail(sequence)
         else:
             tokens.append(token)
-            update = Update(sequence.id, [token], None if logprobs is None else [logprobs])
+            update = Update(sequence.id, [token])
+            if isinstance(logprobs, bytes):
+                update.packed_logprobs = logprobs
+            elif logprobs is not None:
+                update.logprobs = [logprobs]
             if token in sequence.stop_token_ids:
                 update.finish_reason = "stop"
             elif position == sequence.positions or (
