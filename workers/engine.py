@@ -61,12 +61,14 @@ class Engine:
         *,
         self_checks: bool = False,
         packed_logprobs: bool = False,
+        prechecked: bool = False,
     ) -> None:
         """It starts with the weights that it would have after those `updates`.
 
         Given a `description`, it reads no other file of the model. With `self_checks`, it keeps a digest of
         its weights' memory, and takes `SelfCheck` orders. With `packed_logprobs`, its updates have that
-        field in place of `logprobs`, which takes the host far less time.
+        field in place of `logprobs`, which takes the host far less time. With `prechecked`, its caller
+        vouches that every request is valid.
         """
         self.runner, selection, self.info, self.lockstep, description, self._weights, passes_self_test = (
             start(config, rank_info, updates, description)
@@ -84,7 +86,7 @@ class Engine:
         )
         self._grammars = Grammars(description.tokenizer_json, self.info.vocab_size, self.info.eos_token_ids)
         self._pending: PendingStep | None = None
-        self._packed = packed_logprobs
+        self._packed, self._prechecked = packed_logprobs, prechecked
         graphs = self.info.device == "cuda" and not config.enforce_eager
         self._sleeper = Sleeper(self.runner, self.lockstep.ranks, self.info.cache_blocks, graphs=graphs)
         replica = self.lockstep.ranks.replica
@@ -114,7 +116,8 @@ class Engine:
     def add(self, request: Request) -> None:
         if self._sleeper.released:
             raise RequestError("The engine is asleep. Wake it up first.")
-        check_whole_request(request, self.info)
+        if not self._prechecked:
+            check_whole_request(request, self.info)
         self.scheduler.add(
             request, None if request.sampling.grammar is None else self._grammars.start(request)
         )

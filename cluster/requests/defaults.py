@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 _SOUND = {
     "temperature": RANGES["temperature"],
     "top_p": RANGES["top_p"],
-    "top_k": RANGES["top_k"]._replace(low=-1, high=math.inf),  # `resolve` reads either end as every token
+    "top_k": RANGES["top_k"]._replace(low=-1, high=math.inf),  # `Resolver` reads either end as every token
     "min_p": RANGES["min_p"],
     "repetition_penalty": RANGES["repetition_penalty"],
     "max_new_tokens": RANGES["max_tokens"]._replace(above=True, high=math.inf),  # the context bounds it

@@ -18,11 +18,11 @@ from samebits.cluster.requests.answer import Answer, PromptScores
 from samebits.cluster.requests.defaults import read_defaults
 from samebits.cluster.requests.grammars import build_grammar
 from samebits.cluster.requests.params import (
+    Resolver,
     SamplingParams,
     bad_word_ids,
     cache_salt,
     kept_tokens,
-    resolve,
     stop_strings,
 )
 from samebits.cluster.text.chat import ChatTemplate, Message, load_chat_template
@@ -143,32 +143,37 @@ class Intake:
         """The choices of each prompt. One bad prompt refuses them all, before any has been started."""
         opened = []
         parent = next(self._parent_ids)
-        grammars: dict[tuple[int, int], str | None] = {}  # prompts mostly share their parameters
+        # Prompts mostly share their parameters, which are then read and checked once.
+        resolvers: dict[tuple[int, int], Resolver] = {}
         bad_words: dict[int, tuple[tuple[int, ...], ...]] = {}
+        checked: set[tuple[Resolver, int]] = set()  # each with a `max_tokens`
         for index, (prompt, its_params) in enumerate(zip(prompts, params, strict=True)):
             if (kept := kept_tokens(its_params, info)) and kept < len(prompt.token_ids):
                 prompt = Prompt(prompt.token_ids[-kept:], turn=prompt.turn)
-            if (key := (id(its_params), id(prompt.turn))) not in grammars:
-                grammars[key] = build_grammar(its_params.structured_outputs, prompt.turn, self.tokenizer)
-            if id(its_params) not in bad_words:
-                bad_words[id(its_params)] = bad_word_ids(its_params, self.tokenizer)
-            token_ids = prompt.token_ids
-            samplings = resolve(
-                its_params,
-                len(token_ids),
-                info,
-                grammars[key],
-                self._default_max_tokens,
-                bad_words=bad_words[id(its_params)],
-                seeds=self._seeds,
-            )
-            self._check_logprobs(samplings[0])
-            try:
-                check_request(token_ids, samplings[0], info)
-            except RequestError as error:
-                if len(prompts) == 1:
-                    raise
-                raise RequestError(f"The prompt at index {index}: {error}", error.param) from None
+            if (key := (id(its_params), id(prompt.turn))) not in resolvers:
+                grammar = build_grammar(its_params.structured_outputs, prompt.turn, self.tokenizer)
+                if id(its_params) not in bad_words:
+                    bad_words[id(its_params)] = bad_word_ids(its_params, self.tokenizer)
+                resolvers[key] = Resolver(
+                    its_params,
+                    info,
+                    grammar,
+                    self._default_max_tokens,
+                    bad_words=bad_words[id(its_params)],
+                    seeds=self._seeds,
+                )
+            token_ids, resolver = prompt.token_ids, resolvers[key]
+            samplings = resolver.for_prompt(len(token_ids))
+            max_tokens = samplings[0].max_tokens
+            if not ((resolver, max_tokens) in checked and _fits(token_ids, max_tokens, info)):
+                self._check_logprobs(samplings[0])
+                try:
+                    check_request(token_ids, samplings[0], info)
+                except RequestError as error:
+                    if len(prompts) == 1:
+                        raise
+                    raise RequestError(f"The prompt at index {index}: {error}", error.param) from None
+                checked.add((resolver, max_tokens))
             priority = priorities[index] if priorities else 0
             check_number("priority", priority, PRIORITY)
             shared = info, int(priority), parent, PromptScores()
@@ -212,3 +217,10 @@ class Intake:
         if self.tokenizer is None:
             raise RequestError("There is no tokenizer (--skip-tokenizer-init). Send token ids.", param)
         return self.tokenizer
+
+
+def _fits(token_ids: list[int], max_tokens: int, info: EngineInfo) -> bool:
+    """If so, `check_request` would find nothing wrong with the prompt itself."""
+    if set(map(type, token_ids)) != {int} or len(token_ids) + max(max_tokens, 1) > info.max_model_len:
+        return False
+    return min(token_ids) >= 0 and max(token_ids) < info.vocab_size

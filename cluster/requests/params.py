@@ -74,39 +74,52 @@ class SamplingParams:
     return_receipt: bool = False
 
 
-def resolve(
-    params: SamplingParams,
-    prompt_len: int,
-    info: EngineInfo,
-    grammar: str | None = None,
-    default_max_tokens: int | None = None,
-    *,
-    bad_words: tuple[tuple[int, ...], ...] = (),
-    seeds: random.Random | None = None,
-) -> list[Sampling]:
-    """One for each of the `n` choices. Their ranges are for `check_request` to judge."""
-    n = _integer("n", params.n)
-    if not 1 <= n <= MAX_CHOICES:
-        raise RequestError(f"`n` must be from 1 to {MAX_CHOICES}, not {n}.", "n")
-    max_tokens = _optional_integer("max_tokens", params.max_tokens)
-    if max_tokens is None:
-        max_tokens = min(max(info.max_model_len - prompt_len, 1), default_max_tokens or info.max_model_len)
-    seed = _optional_integer("seed", params.seed)
-    top_k = _integer("top_k", params.top_k)
-    at_most(MAX_STOPS, len(params.stop_token_ids or ()), "ids", "stop_token_ids")
-    stop_ids = [_integer("stop_token_ids", token_id) for token_id in params.stop_token_ids or ()]
-    shared: dict[str, Any] = {name: _number(name, getattr(params, name)) for name in _PASSED_ON}
-    shared |= {
-        "max_tokens": max_tokens,
-        "top_k": 0 if top_k == -1 or top_k >= info.vocab_size else top_k,
-        "seed": (seeds or _entropy).getrandbits(53) if seed is None else seed,  # every JSON reader keeps 53
-        "stop_token_ids": tuple(sorted({*stop_ids, *(() if params.ignore_eos else info.eos_token_ids)})),
-        "logit_bias": _biases(params.logit_bias or {}),
-        "grammar": grammar,
-        "allowed_token_ids": _allowed_tokens(params.allowed_token_ids),
-        "bad_words_token_ids": bad_words,
-    }
-    return [Sampling(choice=choice, **shared) for choice in range(n)]
+class Resolver:
+    """Reads the parameters once, for all the prompts that have them. `check_request` judges their ranges."""
+
+    def __init__(
+        self,
+        params: SamplingParams,
+        info: EngineInfo,
+        grammar: str | None = None,
+        default_max_tokens: int | None = None,
+        *,
+        bad_words: tuple[tuple[int, ...], ...] = (),
+        seeds: random.Random | None = None,
+    ) -> None:
+        self._n = n = _integer("n", params.n)
+        if not 1 <= n <= MAX_CHOICES:
+            raise RequestError(f"`n` must be from 1 to {MAX_CHOICES}, not {n}.", "n")
+        self._max_tokens = _optional_integer("max_tokens", params.max_tokens)
+        self._context, self._default_max_tokens = info.max_model_len, default_max_tokens or info.max_model_len
+        self._seed, self._seeds = _optional_integer("seed", params.seed), seeds or _entropy
+        top_k = _integer("top_k", params.top_k)
+        at_most(MAX_STOPS, len(params.stop_token_ids or ()), "ids", "stop_token_ids")
+        stop_ids = [_integer("stop_token_ids", token_id) for token_id in params.stop_token_ids or ()]
+        self._shared: dict[str, Any] = {name: _number(name, getattr(params, name)) for name in _PASSED_ON}
+        self._shared |= {
+            "top_k": 0 if top_k == -1 or top_k >= info.vocab_size else top_k,
+            "stop_token_ids": tuple(sorted({*stop_ids, *(() if params.ignore_eos else info.eos_token_ids)})),
+            "logit_bias": _biases(params.logit_bias or {}),
+            "grammar": grammar,
+            "allowed_token_ids": _allowed_tokens(params.allowed_token_ids),
+            "bad_words_token_ids": bad_words,
+        }
+        self._latest: tuple[Sampling, ...] = ()  # kept because a frozen class is slow to build
+
+    def for_prompt(self, length: int) -> tuple[Sampling, ...]:
+        """One for each of the `n` choices."""
+        max_tokens, seed = self._max_tokens, self._seed
+        if max_tokens is None:
+            max_tokens = min(max(self._context - length, 1), self._default_max_tokens)
+        if seed is None:
+            seed = self._seeds.getrandbits(53)  # every JSON reader keeps 53
+        if not (self._latest and (self._latest[0].max_tokens, self._latest[0].seed) == (max_tokens, seed)):
+            self._latest = tuple(
+                Sampling(max_tokens=max_tokens, seed=seed, choice=choice, **self._shared)
+                for choice in range(self._n)
+            )
+        return self._latest
 
 
 def stop_strings(params: SamplingParams) -> Sequence[str]:

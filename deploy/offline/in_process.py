@@ -21,7 +21,7 @@ from samebits.workers.sleep_levels import Asleep, after_sleep, after_wake
 class InProcess:
     def __init__(self, options: Options) -> None:
         description, self.intake = read_model(options)
-        self._engine = Engine(options.engine, description=description, packed_logprobs=True)
+        self._engine = Engine(options.engine, description=description, packed_logprobs=True, prechecked=True)
         self.info = self._engine.info
         self.asleep: Asleep = None
         self._hf_overrides = options.engine.hf_overrides
@@ -29,6 +29,7 @@ class InProcess:
         self._intact = True  # false once a write of weights has broken off
 
     def run(self, answers: list[Answer], one_finished: Callable[[], object]) -> None:
+        """Their requests must have been checked, as the intake's are."""
         engine = self._usable_engine()
         running: dict[int, Answer] = {}
         with _deferred_interrupt() as interrupts, rare_collections():

@@ -5,7 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from samebits import RequestError, SamplingParams
-from samebits.cluster.requests.params import resolve
+from samebits.cluster.requests.params import Resolver
+from samebits.cluster.text.tokenizer import Prompt
 from samebits.workers.messages import TokenLogprobs, Update
 from tests.support.info import engine_info
 
@@ -85,7 +86,7 @@ def test_a_character_that_is_cut_short_ends_the_text_as_a_replacement(intake):
 
 
 def test_choices_share_a_seed_and_differ_in_their_index():
-    samplings = resolve(SamplingParams(n=3), 4, INFO)
+    samplings = Resolver(SamplingParams(n=3), INFO).for_prompt(4)
     assert [sampling.choice for sampling in samplings] == [0, 1, 2]
     assert len({sampling.seed for sampling in samplings}) == 1
 
@@ -100,10 +101,26 @@ def test_a_given_seed_goes_to_each_prompt_and_a_missing_one_is_drawn_for_each(in
     assert len({*seeds(None), *seeds(None)}) == 4
 
 
+@pytest.mark.parametrize("max_tokens", [0, 10, None])
+@pytest.mark.parametrize(
+    "ids", [[], [-1], [49152], [True], [5.0], [5] * 91, [5] * 100, [5] * 101, [0, 49151]]
+)
+def test_a_prompt_is_judged_alike_first_and_after_others_with_its_parameters(intake, ids, max_tokens):
+    params = SamplingParams(max_tokens=max_tokens, min_tokens=0 if max_tokens == 0 else 10, seed=1)
+
+    def outcome(*prompts):
+        try:
+            return intake.open(prompts, [params] * len(prompts), INFO)[-1][0].request.sampling
+        except RequestError as refusal:
+            return str(refusal).removeprefix("The prompt at index 1: ")
+
+    assert outcome(Prompt([5]), Prompt(ids)) == outcome(Prompt(ids))
+
+
 def test_defaults_are_resolved():
-    [plain] = resolve(SamplingParams(max_tokens=None, top_k=-1, stop_token_ids=[9]), 30, INFO)
+    [plain] = Resolver(SamplingParams(max_tokens=None, top_k=-1, stop_token_ids=[9]), INFO).for_prompt(30)
     assert (plain.max_tokens, plain.top_k, plain.stop_token_ids) == (70, 0, (EOS, 9))
-    [endless] = resolve(SamplingParams(ignore_eos=True, stop_token_ids=[9]), 30, INFO)
+    [endless] = Resolver(SamplingParams(ignore_eos=True, stop_token_ids=[9]), INFO).for_prompt(30)
     assert endless.stop_token_ids == (9,)
 
 
