@@ -97,6 +97,11 @@ class Answer:
         self._lent_bytes = 0  # of the last piece, which its reader may still hold
 
     @property
+    def text(self) -> str:
+        """What has not been taken."""
+        return "".join([*self._text_parts, self._untaken_text])
+
+    @property
     def logprobs(self) -> PackedLogprobs:
         """One for each token, but for those that `take` was told to forget."""
         return self._pack()
@@ -175,7 +180,7 @@ class Answer:
         self._lent_bytes = 0
         text, token_ids, detokenizer = self._untaken_text, self.token_ids[start:], self._detokenizer
         if self._text_parts:
-            text, self._text_parts = "".join([*self._text_parts, text]), []
+            text, self._text_parts = self.text, []
             self._lent_bytes = sys.getsizeof(text)
         offsets = detokenizer.offsets[start - self._forgotten :] if detokenizer else bytes(count - start)
         logprobs: Sequence[TokenLogprobs]

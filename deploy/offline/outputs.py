@@ -96,14 +96,14 @@ def request_output(choices: list[Answer], tokenizer: Tokenizer | None) -> Reques
 
 
 def _completion_output(answer: Answer, tokenizer: Tokenizer | None) -> CompletionOutput:
-    sampling, whole = answer.request.sampling, answer.take()
-    scored = answer.shows_logprobs
+    sampling = answer.request.sampling
+    logprobs = answer.logprobs if answer.shows_logprobs else None
     return CompletionOutput(
         index=sampling.choice,
-        text=whole.text,
-        token_ids=list(whole.token_ids),
-        logprobs=Tables(answer.token_ids, whole.logprobs, tokenizer) if scored else None,
-        cumulative_logprob=sum(answer.logprobs.chosen()) if scored else None,
+        text=answer.text,
+        token_ids=answer.token_ids.tolist(),
+        logprobs=None if logprobs is None else Tables(answer.token_ids, logprobs, tokenizer),
+        cumulative_logprob=None if logprobs is None else sum(logprobs.chosen()),
         finish_reason=answer.finish_reason,
         stop_reason=answer.stop_reason,
         seed=sampling.seed,
