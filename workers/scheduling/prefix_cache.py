@@ -20,6 +20,7 @@ class PrefixCache:
     def __init__(self, tables: BlockTables) -> None:
         self._tables = tables
         self._pool, self._size, self._groups = tables.pool, tables.size, tables.groups
+        self._empty = Prefix(0, 0, [[] for _ in self._groups.windows], [], 0)
 
     def seal(self, sequence: Sequence, index: int) -> bytes:
         """Offer the full blocks at this place of its tables. Returns their key."""
@@ -31,6 +32,8 @@ class PrefixCache:
     def find_keys(self, sequence: Sequence, most: int) -> tuple[Prefix, int]:
         """Within `most` blocks. Also gives how many the layers that keep all keys have, if there are any."""
         windows = self._groups.windows
+        if not most:
+            return self._empty, 0
 
         def find(group: int, indexes: range) -> list[int]:
             return self._pool.find(_part_key(sequence.block_key(i, self._size), group) for i in indexes)
@@ -58,7 +61,7 @@ class PrefixCache:
                 shared, last = position // self._size, found[count:]
                 tables = [table[:shared] + last[group : group + 1] for group, table in enumerate(keys.tables)]
                 return Prefix(position, shared, tables, found[:count], position)
-        return Prefix(0, 0, [[] for _ in keys.tables], [], 0)
+        return self._empty
 
     def copy_state(self, sequence: Sequence) -> list[int]:
         """A copy of its state for the caller to release, or nothing if blocks are short."""

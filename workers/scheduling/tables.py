@@ -40,6 +40,8 @@ class BlockTables:
         A window gets the most that it will hold: itself, a step in flight, and the next.
         """
         length, shared = len(sequence.tokens), prefix.shared
+        if self.plain and not any(prefix.tables):
+            return self.extend(sequence, length)
         ends = [
             min(length, max(prefix.position, window + self.groups.key_tile) + 2 * self._step_tokens)
             if window
@@ -98,8 +100,9 @@ class BlockTables:
         for table in sequence.tables:
             self.pool.release([block for block in table if block != NO_BLOCK] if self.windowed else table)
             del table[:]
-        self.pool.release(sequence.state)
-        sequence.state = []
+        if sequence.state:
+            self.pool.release(sequence.state)
+            sequence.state = []
 
     def state_after(self, sequence: Sequence, end: int) -> int:
         """Where a step that ends there leaves the state. It never covers the last row, which may yet fail.
