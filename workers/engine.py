@@ -251,9 +251,9 @@ class Engine:
 
     def _land(self) -> list[Update]:
         pending, self._pending = self._pending, None
-        return (
-            [] if pending is None else self.scheduler.record(pending.batch, pending.wait(packed=self._packed))
-        )
+        if pending is None:
+            return []
+        return self.scheduler.record(pending.batch, pending.wait(packed=self._packed))
 
     def _set_aside_slow_grammars(self) -> None:
         for each in self.scheduler.running.values():

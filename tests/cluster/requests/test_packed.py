@@ -3,11 +3,15 @@ import random
 import struct
 import tracemalloc
 
+import numpy as np
 import pytest
 
 from samebits import SamplingParams
 from samebits.cluster.requests.packed import PackedLogprobs
-from samebits.workers.messages import TokenLogprobs, Update
+from samebits.workers.execution.sampling import Draws
+from samebits.workers.messages import Request, Sampling, TokenLogprobs, Update
+from samebits.workers.scheduling.batch import Batch
+from samebits.workers.scheduling.sequence import Sequence
 from tests.support.info import engine_info
 
 INFO = engine_info(fingerprint="f", max_model_len=10_000, vocab_size=49152)
@@ -30,6 +34,24 @@ def test_every_bit_of_a_logprob_is_kept():
     packed = PackedLogprobs(entries)
     assert bits(packed) == bits([*packed[:7], *packed.since(7)]) == bits(entries)
     assert bits([packed[-1]]) == bits(entries[-1:]) != bits(entries[-2:-1])
+
+
+def test_a_step_packs_the_logprobs_that_it_would_have_listed():
+    counts = [20, None, 0, 3, 20]
+    requests = [Request(i, [5], Sampling(max_tokens=1, logprobs=count)) for i, count in enumerate(counts)]
+    draws = Draws(Batch(16, map(Sequence, requests)))
+    rng = np.random.default_rng(0)
+    values = -rng.random((len(counts), 21), np.float32)
+    values[2:4], values[4, -1] = 0, -math.inf  # a record may end in zero bytes
+    ids = rng.integers(49152, size=(len(counts), 20), dtype=np.int32)
+    outputs = {"chosen": values[:, 0], "top_ids": ids, "top": values[:, 1:]}
+    for record, listed in zip(draws.read(outputs, packed=True), draws.read(outputs), strict=True):
+        assert (record is None) == (listed is None)
+        if record is not None:
+            packed = PackedLogprobs()
+            packed.append(record)
+            packed.append(record)
+            assert (packed, packed.chosen()) == ([listed] * 2, [listed.logprob] * 2)
 
 
 @pytest.mark.parametrize(("read", "most"), [(False, 400), (True, 16)])
