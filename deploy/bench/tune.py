@@ -5,9 +5,10 @@ In a small step each kernel overlaps its neighbours, so a tile is judged by the 
 
 import argparse
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,10 +20,15 @@ from samebits.kernels.cuda.candidates import candidates
 from samebits.kernels.cuda.tiles import TOKEN_BUCKETS, Product, Tile, product_tile, read_table, write_table
 
 _CONTEXT = 256
-_PREFETCHES = (0, 4, 8, 16, 32)
+_STARTS: dict[str, tuple[Any, ...]] = {"eager": (False, True), "prefetch": (0, 4, 8, 16, 32), "pace": (0, 1500, 3000)}
+_PLAIN_START = {name: values[0] for name, values in _STARTS.items()}
 _FINALISTS = 4
+_PASSES = 2
 # Each further tile is one more kernel to compile at start-up, so it must gain this much.
 _WORTH_COMPILING = 0.998
+
+# The microseconds that a tile takes, as the median of so many replays.
+Timer = Callable[[Tile, int], float]
 
 
 class Stopwatch:
@@ -47,8 +53,9 @@ class Stopwatch:
 
 
 def usable_tiles(product: Product, tokens: int, run: Run) -> list[Tile]:
-    """The candidates that fit the GPU. Each must give the bits of the tile in use."""
-    expected, usable = run(product_tile(product, tokens)).view(torch.int16), []
+    """The tile in use, and the candidates that fit the GPU. Each must give the same bits."""
+    usable = [product_tile(product, tokens)]
+    expected = run(usable[0]).view(torch.int16)
     for tile in candidates(product, tokens):
         try:
             bits = run(tile).view(torch.int16)
@@ -60,50 +67,66 @@ def usable_tiles(product: Product, tokens: int, run: Run) -> list[Tile]:
     return usable
 
 
-def fastest(
-    tiles: list[Tile], time: Callable[[Tile, int], float], before: Tile | None, *, prefetch: bool
-) -> Tile:
+def _fastest(tiles: Iterable[Tile], time: Timer, before: Tile | None) -> Tile:
     """`before` is the choice for the bucket below."""
-    tiles = [replace(tile, prefetch=8 * prefetch) for tile in tiles]
-    finalists = sorted(tiles, key=lambda tile: time(tile, 4))[:_FINALISTS]
-    if prefetch:
-        finalists = [replace(tile, prefetch=size) for tile in finalists for size in _PREFETCHES]
-        finalists = sorted(finalists, key=lambda tile: time(tile, 4))[:_FINALISTS]
-        finalists += [replace(tile, eager=True) for tile in finalists if tile.streamed and not tile.groups]
-    times = {tile: time(tile, 8) for tile in finalists}
 
     def cost(tile: Tile) -> float:
-        known = before is not None and replace(before, prefetch=tile.prefetch, eager=tile.eager) == tile
-        return times[tile] * (_WORTH_COMPILING if known else 1)
+        known = before is not None and replace(before, **_PLAIN_START) == replace(tile, **_PLAIN_START)
+        return time(tile, 8) * (_WORTH_COMPILING if known else 1)
 
-    return min(times, key=cost)
+    return min(dict.fromkeys(tiles), key=cost)
+
+
+def _options(tile: Tile) -> list[str]:
+    """Those of _STARTS that its kernel has."""
+    return list(_STARTS) if tile.streamed and not tile.groups else ["prefetch"]
+
+
+def _with_best_start(tile: Tile, time: Timer) -> Tile:
+    """Varies how the kernel overlaps its neighbours, one option at a time."""
+    for name in _options(tile):
+        changed = (replace(tile, **{name: value}) for value in _STARTS[name])
+        tile = _fastest((tile, *changed), time, None)
+    return tile
+
+
+def tune_bucket(
+    layers: FirstLayers, bucket: int, before: dict[Product, Tile], wanted: Callable[[Product], bool]
+) -> dict[Product, Tile]:
+    """`before` has the choices for the bucket below."""
+    kernels, stopwatch = layers.kernels, Stopwatch()
+    tokens = 1 if bucket == TOKEN_BUCKETS[0] else bucket
+    rows = 1 if tokens <= MOST_DECODED else _CONTEXT
+    step = layers.begin(tokens // rows, rows, _CONTEXT)
+    kernels.tiles.clear()
+    in_step = kernels.watch(step)
+    # Logits come a few rows at a time, so a larger step keeps their tile.
+    logits = kernels.watch(partial(layers.model.logits, step())) if rows == 1 else {}
+    overlapping: dict[Product, tuple[list[Tile], Timer]] = {}
+    for product, runs in (in_step | logits).items():
+        if not wanted(product):
+            continue
+        whole = product in in_step and rows == 1
+        time = partial(_time, stopwatch, kernels, product, step if whole else None, runs)
+        tiles = usable_tiles(product, tokens, runs[0])
+        finalists = sorted(tiles, key=lambda tile: time(tile, 4))[:_FINALISTS]
+        kernels.tiles[product] = _fastest(finalists, time, before.get(product))
+        if whole and not product.mxfp4:
+            overlapping[product] = finalists, time
+    # The best start of one product depends on those of its neighbours.
+    for product, (finalists, time) in [*overlapping.items()] * _PASSES:
+        chosen = _with_best_start(kernels.tiles[product], time)
+        tiles = [replace(tile, **{name: getattr(chosen, name) for name in _options(tile)}) for tile in finalists]
+        kernels.tiles[product] = _fastest((chosen, *tiles), time, before.get(product))
+    print(f"{tokens:5} tokens {stopwatch.microseconds(step):9.1f} us", flush=True)
+    return before | kernels.tiles
 
 
 def tune(layers: FirstLayers, done: set[Product]) -> dict[Product, list[Tile]]:
-    table: dict[Product, list[Tile]] = {}
-    kernels, stopwatch = layers.kernels, Stopwatch()
+    buckets: list[dict[Product, Tile]] = [{}]
     for bucket in TOKEN_BUCKETS:
-        tokens = 1 if bucket == TOKEN_BUCKETS[0] else bucket
-        rows = 1 if tokens <= MOST_DECODED else _CONTEXT
-        step = layers.begin(tokens // rows, rows, _CONTEXT)
-        kernels.tiles.clear()
-        in_step = kernels.watch(step)
-        logits = kernels.watch(partial(layers.model.logits, step()[:MOST_DECODED]))
-        for product, runs in (in_step | logits).items():
-            if product in done:
-                continue
-            chosen = table.setdefault(product, [])
-            if product in logits and rows > 1:  # logits come a few rows at a time
-                chosen.append(chosen[-1])
-                continue
-            whole = product in in_step and rows == 1
-            timed = partial(_time, stopwatch, kernels, product, step if whole else None, runs)
-            tiles, before = usable_tiles(product, tokens, runs[0]), chosen[-1] if chosen else None
-            chosen.append(
-                fastest(tiles, timed, before, prefetch=whole and tokens <= 16 and not product.mxfp4)
-            )
-            print(f"{tokens:5} tokens {timed(chosen[-1], 4):9.1f} us {product} {chosen[-1]}", flush=True)
-    return table
+        buckets.append(tune_bucket(layers, bucket, buckets[-1], lambda product: product not in done))
+    return {product: [tiles[product] for tiles in buckets[1:]] for product in buckets[1]}
 
 
 def _time(
@@ -123,6 +146,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Measure matrix tiles and rewrite their table.")
     parser.add_argument("presets", nargs="*", metavar="PRESET", help=f"default: {', '.join(ONE_GPU_PRESETS)}")
     parser.add_argument("-tp", type=count, default=1, metavar="N", help="tune a rank's share under TP=N")
+    parser.add_argument("--gather", choices=("nccl", "symm_mem"), default="nccl", help="with -tp")
     parser.add_argument("--new", action="store_true", help="leave the products that the table has")
     args = parser.parse_args()
     presets = args.presets or ONE_GPU_PRESETS
@@ -132,7 +156,7 @@ def main() -> None:
         parser.error("tuning needs a GPU.")
     measured: dict[Product, list[Tile]] = {}
     for preset in presets:
-        layers = FirstLayers(preset, torch.device("cuda"), _CONTEXT, args.tp)
+        layers = FirstLayers(preset, torch.device("cuda"), _CONTEXT, args.tp, args.gather)
         measured |= tune(layers, {*measured, *(read_table() if args.new else ())})
         write_table(read_table() | measured)
 

@@ -37,9 +37,9 @@ _SWAPPED = {
 _PERSISTENT = {(128, 128): [(64, 8, 5)], (128, 256): [(64, 8, 3), (64, 8, 4)]}
 _STREAMED = {
     (64, 8): [(256, 4, 6)],
-    (64, 16): [(256, 4, 5), (128, 4, 10)],
+    (64, 16): [(256, 4, 5), (128, 4, 5), (128, 4, 10)],
     (128, 16): [(128, 8, 6)],
-    (64, 32): [(128, 4, 8), (256, 4, 4)],
+    (64, 32): [(128, 4, 4), (128, 4, 8), (256, 4, 4)],
     (64, 64): [(64, 4, 6), (128, 4, 6)],
     (64, 128): [(64, 4, 4), (128, 4, 4)],
     (128, 32): [(128, 8, 5)],
@@ -83,6 +83,11 @@ _FETCHED_SWAPPED = {
     (128, 192): [(64, 12, 6), (128, 12, 3)],
     (256, 64): [(64, 4, 5)],
     (256, 128): [(64, 8, 4)],
+    (256, 192): [(64, 12, 4)],
+}
+_IN_GROUP = {
+    (8, 8): [(512, 4, 4), (1024, 4, 2), (1024, 4, 3), (1024, 4, 4), (2048, 4, 3)],
+    (8, 16): [(512, 4, 4), (1024, 4, 2), (1024, 4, 3), (1024, 4, 4)],
 }
 _BY_WARPS = {
     (8, 16): [(256, 1, 4), (256, 1, 8), (512, 1, 4)],
@@ -121,6 +126,7 @@ _ALL = [
     *_tiles(_STREAMED, tma=True, streamed=True),
     *_tiles(_STREAMED_SWAPPED, swapped=True, tma=True, streamed=True),
     *_tiles(_BY_WARPS, swapped=True, tma=True, streamed=True, by_warps=True),
+    *_tiles(_IN_GROUP, tma=True, streamed=True, by_warps=True),
     *(
         replace(tile, tma=True, streamed=True, groups=tile.warps // 4)
         for tile in _tiles(_FETCHED) + _tiles(_FETCHED_SWAPPED, swapped=True)
@@ -129,6 +135,8 @@ _ALL = [
 
 
 def _suits(tile: Tile, product: Product, tokens: int) -> bool:
+    if tile.by_warps and product.fp8 and tile.rows * tile.depth > 16384:
+        return False
     if tile.groups:
         return product.fp8 and not product.experts
     if tile.streamed:

@@ -131,7 +131,7 @@ class CudaKernels(KernelSet[ExpertGroups]):
         return combine(outputs, weights, shared, gate)
 
     def together(self, first: Callable[[], FirstT], second: Callable[[], SecondT]) -> tuple[FirstT, SecondT]:
-        """In a graph they become two branches. An eager step is large, so each of its kernels fills the GPU."""
+        """In a graph they become two branches. An eager step is so large that each kernel fills the GPU."""
         if not (self.device.type == "cuda" and torch.cuda.is_current_stream_capturing()):
             return first(), second()
         main = torch.cuda.current_stream()

@@ -27,7 +27,7 @@ from samebits.kernels.cuda.launch import (
 )
 from samebits.kernels.cuda.mxfp4 import load_mxfp4
 from samebits.kernels.cuda.routing import ExpertGroups, sorted_tile, unsorted_tile
-from samebits.kernels.cuda.tiles import Tile
+from samebits.kernels.cuda.tiles import GATHERED_BOX, Tile
 from samebits.kernels.cuda.weights import FP8_BLOCK, as_loaded, weight_rows, widen_fp8
 from samebits.kernels.gathered import side_by_side
 from samebits.kernels.interface import Activation, Matrix
@@ -277,8 +277,8 @@ def _suits_tma(tensor: Tensor) -> bool:
 
 
 def _readable(x: Tensor, tile: Tile) -> Tensor:
-    """Gathered [rows, ranks, columns] as it is, if no step over the depth would cross from rank to rank."""
-    step = FP8_BLOCK.value if tile.by_warps else tile.depth
+    """Gathered [rows, ranks, columns] as it is, if no load would cross from rank to rank."""
+    step = min(tile.depth, GATHERED_BOX) if tile.streamed else tile.depth
     in_place = len(x) > 1 and x.shape[2] % step == 0 and x.transpose(0, 1).is_contiguous()
     return x if in_place else side_by_side(x)
 

@@ -34,6 +34,7 @@ class AttentionConfig:
     block_size: int
     by_tma: bool
     window: int
+    way: int = 0
 
     @property
     def padded_size(self) -> int:
@@ -44,9 +45,9 @@ class AttentionConfig:
         return ceil_div(self.group, self.lanes)
 
     @property
-    def merge_stages(self) -> int:
-        """Partial states are loaded ahead only where a few fit in shared memory."""
-        return 3 if self.lanes * self.padded_size <= 8192 else 1
+    def merged_at_once(self) -> int:
+        """How many partial states are loaded together. They must fit in the registers."""
+        return self.way or max(min(16384 // (self.lanes * self.padded_size), 4), 1)
 
     @property
     def block_rows(self) -> int:
@@ -196,7 +197,7 @@ def _merge_partials(
     partials: tl.tensor, first: tl.tensor, count: tl.tensor, active: tl.tensor, CONFIG: tl.constexpr
 ) -> State:
     merged = _empty(CONFIG)
-    for partial in tl.range(first, first + count, num_stages=CONFIG.merge_stages):
+    for partial in tl.range(first, first + count, num_stages=1, loop_unroll_factor=CONFIG.merged_at_once):
         merged = _merge(merged, _load_partial(partials, partial, active, CONFIG))
     return merged
 

@@ -72,10 +72,15 @@ def unsorted_tile(
 def _in_top_groups(
     merits: tl.tensor, EXPERTS: tl.constexpr, ROUTING: tl.constexpr, PADDED_GROUPS: tl.constexpr
 ) -> tl.tensor:
-    experts = tl.arange(0, merits.shape[0])[None, :]
+    UNPADDED: tl.constexpr = EXPERTS == merits.shape[0]
     groups = tl.arange(0, PADDED_GROUPS)
-    belongs = (experts // (EXPERTS // ROUTING.groups) == groups[:, None]) & (experts < EXPERTS)
-    table = tl.where(belongs, merits[None, :], -INFINITY)
+    if UNPADDED:  # then a group's row need hold only its own experts
+        table = tl.reshape(merits, (PADDED_GROUPS, EXPERTS // PADDED_GROUPS))
+    else:
+        numbers = tl.arange(0, merits.shape[0])[None, :]
+        belongs = (numbers // (EXPERTS // ROUTING.groups) == groups[:, None]) & (numbers < EXPERTS)
+        table = tl.where(belongs, merits[None, :], -INFINITY)
+    experts = tl.arange(0, table.shape[1])[None, :]
     group_merits = tl.max(table, 1)
     if ROUTING.group_leaders == 2:
         leaders = tl.min(tl.where(table == group_merits[:, None], experts, EXPERTS), 1)
@@ -83,7 +88,11 @@ def _in_top_groups(
     mine, other = group_merits[:, None], group_merits[None, :]
     ahead = (other > mine) | ((other == mine) & (groups[None, :] < groups[:, None]))
     chosen = tl.sum(ahead.to(tl.int32), 1) < ROUTING.top_groups
-    return tl.max((belongs & chosen[:, None]).to(tl.int32), 0) > 0
+    if UNPADDED:
+        inside = tl.reshape(tl.broadcast_to(chosen[:, None], table.shape), merits.shape)
+    else:
+        inside = tl.max((belongs & chosen[:, None]).to(tl.int32), 0) > 0
+    return inside
 
 
 @triton.jit
@@ -120,7 +129,7 @@ def _route(
     slot_ids = tl.zeros((PADDED_SLOTS,), tl.int32)
     slot_weights = tl.zeros((PADDED_SLOTS,), tl.float32)
     total = 0.0
-    for slot in tl.static_range(ROUTING.top_k):
+    for slot in tl.range(ROUTING.top_k):  # unrolled, it would take longer to fetch than to run
         best = tl.min(tl.where(ranks == tl.max(ranks), experts, PADDED_EXPERTS))
         ranks = tl.where(experts == best, _LEFT_OUT, ranks)
         score_bits = tl.sum(tl.where(experts == best, scores.to(tl.int32, bitcast=True), 0))

@@ -17,6 +17,8 @@ TABLE = Path(__file__).with_name("tiles.json")
 TOKEN_BUCKETS = (2, 8, 16, 32, 64, 128, 256, 512, 1024, 8192)
 # The lanes of attention that one Hopper warp group takes.
 GROUP_LANES = 64
+# The most columns of a gathered input that a streamed product asks for at once.
+GATHERED_BOX = 128
 _REGISTERS = 65536  # of a processor
 
 

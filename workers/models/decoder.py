@@ -77,6 +77,13 @@ def _norm(kernels: DecoderKernels[Any], spec: ModelSpec, x: Tensor, gain: Tensor
     return x if gain is None else kernels.norm(x, gain, spec.epsilon)
 
 
+def _join_sum(
+    kernels: DecoderKernels[Any], spec: ModelSpec, tensor: TensorParallel, own: Tensor, residual: Tensor
+) -> Tensor:
+    """The new residual, as a gather leaves it."""
+    return tensor.join(kernels.add(own, tensor.own_columns(residual), spec.multipliers.residual))
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Layer:
     """A gain is None where the family has no such norm."""
@@ -90,6 +97,12 @@ class Layer:
     mlp_output_gain: Tensor | None
     per_layer: PerLayerBlock | None
     scale: Tensor | None
+
+    @property
+    def _is_plain(self) -> bool:
+        """Whether each block's input is normed, and its output goes straight to the residual."""
+        extras = self.attention_output_gain, self.beside, self.mlp_output_gain, self.per_layer, self.scale
+        return self.attention_gain is not None and all(extra is None for extra in extras)
 
     def run(
         self,
@@ -105,6 +118,11 @@ class Layer:
         """
         pending, residual, embedded = inputs
         x, residual = add_norm(kernels, spec, pending, residual, self.attention_gain)
+        if tensor.in_halves and self._is_plain:
+            # Each rank adds its own columns before the gather, so that a norm moves half as many bytes.
+            residual = _join_sum(kernels, spec, tensor, self.attend(kernels, x, attention), residual)
+            x = _norm(kernels, spec, residual, self.mlp_gain)
+            return None, _join_sum(kernels, spec, tensor, self.mlp(kernels, x), residual)
         x = _norm(kernels, spec, tensor.join(self.attend(kernels, x, attention)), self.attention_output_gain)
         x, residual = add_norm(kernels, spec, x, residual, self.mlp_gain)
         y = self.mlp(kernels, residual if self.beside else x)

@@ -107,7 +107,7 @@ class ExpertExchange:
         return self._replica.gather(home).flatten(0, 1)[:rows]
 
     def expect(self, expert_ids: Tensor) -> None:
-        """May come before `dispatch`. What is queued in between keeps the device busy while the host plans."""
+        """May come before `dispatch`. Work queued in between keeps the device busy while the host plans."""
         if not self._padded:
             self._counts = self._count(expert_ids)
 

@@ -39,9 +39,10 @@ class StandIns(Communicator):
         if not x.is_cuda:
             meanwhile()
             return self._fill(gathered, x)
-        computing = torch.cuda.current_stream()
+        # torch.cuda's own streams would cost the host more time than a call of NCCL does.
+        computing = torch.accelerator.current_stream(x.device.index)
         self._stream.wait_stream(computing)
-        with torch.cuda.stream(self._stream):
+        with self._stream:
             self._fill(gathered, x)
         arrived = self._stream.record_event()
         meanwhile()
@@ -49,8 +50,8 @@ class StandIns(Communicator):
         return gathered
 
     @cached_property
-    def _stream(self) -> torch.cuda.Stream:
-        return torch.cuda.Stream(priority=-1)  # type: ignore[no-untyped-call]
+    def _stream(self) -> torch.Stream:
+        return torch.Stream(priority=-1)
 
     def _fill(self, gathered: Tensor, x: Tensor) -> Tensor:
         with self._link.transfer(x.nbytes * (self.size - 1)):

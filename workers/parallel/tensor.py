@@ -48,6 +48,15 @@ class TensorParallel:
             return self._gather(x)
         return self.symmetric.add(x) if self.symmetric and self.symmetric.takes(x) else self.group.add_(x)
 
+    @property
+    def in_halves(self) -> bool:
+        """Whether this is half of a large step."""
+        return bool(self.overlap and self.overlap.give_way)
+
+    def own_columns(self, x: Tensor) -> Tensor:
+        """What this rank would give `join` for it to return `x`."""
+        return x.view(len(x), self.group.size, -1)[:, self.group.index]
+
     def embed(
         self, kernels: DecoderKernels[Any], table: Matrix, token_ids: Tensor, vocabulary: int
     ) -> Tensor:

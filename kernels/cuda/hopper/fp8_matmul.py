@@ -4,6 +4,7 @@ Widening keeps a warp busy, so it should not also have to fetch. And the groups 
 so one widens while another's product runs.
 """
 
+from dataclasses import replace
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -29,6 +30,7 @@ from samebits.kernels.cuda.hopper.streaming import (
     describe_input,
     fill,
     finish_dense,
+    input_buffers,
     load_scales,
     prefetch_scales,
     prefetch_weights,
@@ -43,6 +45,7 @@ from samebits.kernels.cuda.tiles import Tile
 from samebits.kernels.cuda.weights import FP8_BLOCK
 from samebits.kernels.interface import Matrix
 
+WAY = 16
 _REGISTERS = 512  # that one thread of each warp group have between them
 
 
@@ -82,8 +85,8 @@ def _multiply(
     """A warp group that is ALONE widens the next step while its own product runs."""
     inputs, weights = operands
     filled, freed = ring
-    STEPS: gl.constexpr = _steps_of_scales(FORM.shape[0], FORM.depth)
-    sums = gl.zeros(FORM.shape, gl.float32, sums_layout(FORM.shape[0], FORM.shape[1], FORM.warps))
+    STEPS: gl.constexpr = 2 if FORM.way else _steps_of_scales(FORM.shape[0], FORM.depth)
+    sums = gl.zeros(FORM.shape, gl.float32, sums_layout(FORM.shape[0], 128 if FORM.way else FORM.shape[1], FORM.warps))
     factors, steps = load_scales(scales, weights, 0, sums, STEPS, FORM), step_count(weights)
     if ALONE and FORM.shape[0] >= 64:
         await_turn(filled, 0)
@@ -105,6 +108,12 @@ def _multiply(
                     # This returns at once, and keeps ptxas from moving the next wait up.
                     await_turn(filled, step)
                     sums = hopper.warpgroup_mma_wait(0, [coming])
+                elif FORM.way:
+                    await_turn(filled, step)
+                    factor = known[i * FORM.depth // FP8_BLOCK]
+                    for at in gl.static_range(0, FORM.depth, FORM.way):
+                        bits = both[0].slice(at, FORM.way, 1).load(gl.constexpr(factor.type.layout))
+                        sums = hopper.warpgroup_mma(widen(bits, factor), both[1].slice(at, FORM.way, 0), sums)
                 else:
                     await_turn(filled, step)
                     own = _widened(weights, step, known[i * FORM.depth // FP8_BLOCK], FORM)
@@ -129,7 +138,7 @@ def _streamed_fp8(
     FORM: gl.constexpr,
 ) -> None:
     first_token, zero = gl.program_id(0) * FORM.tokens, gl.program_id(2)
-    inputs = x, buffers(x, FORM.stages), None if FORM.gathered else zero, first_token
+    inputs = x, input_buffers(x, FORM), None if FORM.gathered else zero, first_token
     filled, freed = barriers(FORM.stages, 1 + GROUPS), barriers(FORM.stages, GROUPS)
     hopper.fence_async_shared()
     weights: gl.tuple = ()
@@ -197,6 +206,8 @@ def stream_fp8(x: Tensor, weight: Matrix, tile: Tile, gated: bool, out: Tensor) 
     form, weights, piece = prepare(weight, tile, gated, 1, gathered=x.ndim == 3)
     width, warp_groups = out.shape[-1], tile.warps // 4
     sums = tile.tokens * tile.rows // (32 * tile.warps)
+    if sums * warp_groups > 256:
+        form = replace(form, way=WAY)
     wanted = sums + (104 if tile.tokens > 32 else 80)
     at_launch = min(wanted, _REGISTERS // (warp_groups + 1)) // 8 * 8
     registers = at_launch + (at_launch - FETCHER_REGISTERS.value) // warp_groups // 8 * 8

@@ -4,6 +4,7 @@ A job's 64 lanes of sums fill half of the registers, so its chunks are merged th
 weights take the place of its rotated keys in shared memory.
 """
 
+from dataclasses import replace
 import triton.language as tl
 from torch import Tensor
 from triton.experimental import gluon
@@ -46,6 +47,7 @@ from samebits.kernels.cuda.paged_attention import (
     merge_factors,
 )
 
+WAY = 0
 _STAGES = gl.constexpr(2)
 # What the scorer hands over for each lane with a tile. The last three are set where a chunk or a job ends.
 _FADE, _STATE_FACTOR, _CHUNK_FACTOR, _SCALE, _FACTORS = map(gl.constexpr, range(5))
@@ -57,14 +59,22 @@ def _strip_width(size: int) -> int:
     return min(size, 128)
 
 
+@gluon.constexpr_function
+def _strip_count(size: int) -> int:
+    return size // _strip_width(size)
+
+
 @gluon.jit
 def _ask(sources: gl.tuple, row: gl.tensor, COLUMN: gl.constexpr, ring: gl.tuple, turn: gl.tensor) -> None:
-    """For 64 rows of a wide part and of a rotated part, which starts at COLUMN."""
+    """For 64 rows of a wide part, in strips. The rotated part, which starts at COLUMN, comes with the last."""
     wide, rotated, filled, freed = ring
-    await_room(freed, turn)
-    arrival = slot(filled, turn)
-    mbarrier.expect(arrival, sources[0].block_type.nbytes + sources[1].block_type.nbytes)
-    load_box(sources[0], [row, 0], arrival, slot(wide, turn))
+    STRIPS: gl.constexpr = wide.shape[0] // rotated.shape[0]
+    for strip in gl.static_range(STRIPS):
+        piece = turn * STRIPS + strip
+        await_room(freed, piece)
+        arrival = slot(filled, piece)
+        mbarrier.expect(arrival, sources[0].block_type.nbytes + (strip == STRIPS - 1) * sources[1].block_type.nbytes)
+        load_box(sources[0], [row, strip * wide.shape[2]], arrival, slot(wide, piece))
     load_box(sources[1], [row, COLUMN], arrival, slot(rotated, turn))
 
 
@@ -92,6 +102,28 @@ def _factor(factors: Shared, turn: gl.tensor, WHICH: gl.constexpr) -> Shared:
 
 
 @gluon.jit
+def _scores(query_ring: gl.tuple, key_ring: gl.tuple, gate: Shared, turn: gl.tensor, CONFIG: gl.constexpr) -> gl.tensor:
+    STRIPS: gl.constexpr = _strip_count(CONFIG.size)
+    WIDTH: gl.constexpr = _strip_width(CONFIG.size)
+    coming = gl.zeros([LANES, TILE], gl.float32, sums_layout(LANES, TILE, 4))
+    for strip in gl.static_range(STRIPS):
+        piece = turn * STRIPS + strip
+        await_turn(key_ring[2], piece)
+        if CONFIG.way % 4 == 1 and strip == STRIPS - 1:
+            mbarrier.arrive(slot(gate, turn))
+        query, keys = query_ring[0].index(0).slice(strip * WIDTH, WIDTH, 1), slot(key_ring[0], piece)
+        coming = hopper.warpgroup_mma(query, keys.permute([1, 0]), coming, use_acc=strip > 0, is_async=True)
+    query, keys = query_ring[1].index(0), slot(key_ring[1], turn)
+    coming = hopper.warpgroup_mma(query, keys.permute([1, 0]), coming, is_async=True)
+    if CONFIG.way % 4 == 2:
+        mbarrier.arrive(slot(gate, turn))
+    scores = hopper.warpgroup_mma_wait(0, [coming])
+    if CONFIG.way % 4 == 3:
+        mbarrier.arrive(slot(gate, turn))
+    return scores
+
+
+@gluon.jit
 def _score(
     jobs: gl.tuple,
     query_ring: gl.tuple,
@@ -100,7 +132,7 @@ def _score(
     ones: Shared,
     CONFIG: gl.constexpr,
 ) -> None:
-    factors, weighed = handover
+    factors, weighed, gate = handover
     scored: gl.constexpr = sums_layout(LANES, TILE, 4)
     counted: gl.constexpr = sums_layout(LANES, ONES, 4)
     lowest = gl.full([LANES], LOWEST, gl.float32, gl.SliceLayout(1, scored))
@@ -112,12 +144,7 @@ def _score(
         state_top, state_totals, top, totals = lowest, no_totals, lowest, no_totals
         await_turn(query_ring[2], deal)
         for tile in range(tiles):
-            await_turn(key_ring[2], turn)
-            coming = gl.zeros([LANES, TILE], gl.float32, scored)
-            for part in gl.static_range(2):
-                query, keys = query_ring[part].index(0), slot(key_ring[part], turn).permute([1, 0])
-                coming = hopper.warpgroup_mma(query, keys, coming, use_acc=part > 0, is_async=True)
-            scores = hopper.warpgroup_mma_wait(0, [coming])
+            scores = _scores(query_ring, key_ring, gate, turn, CONFIG)
             last = tile == tiles - 1
             if last:
                 announce(query_ring[3], deal)
@@ -150,15 +177,25 @@ def _lane_factors(factors: Shared, turn: gl.tensor, WHICH: gl.constexpr, like: g
 
 
 @gluon.jit
-def _add_values(sums: gl.tuple, key_ring: gl.tuple, factors: Shared, turn: gl.tensor) -> gl.tuple:
+def _now(x: gl.tensor) -> gl.tensor:
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [x], gl.float32, is_pure=False, pack=1)
+
+
+@gluon.jit
+def _add_values(sums: gl.tuple, key_ring: gl.tuple, factors: Shared, scored: Shared, gated: gl.tensor, turn: gl.tensor, CONFIG: gl.constexpr) -> gl.tuple:
+    """Frees each strip but the last as soon as it has been read."""
     fade = _lane_factors(factors, turn, _FADE, sums[0])
     weights = slot(key_ring[1], turn).load(gl.DotOperandLayout(0, sums[0].type.layout, 2))
-    width: gl.constexpr = sums[0].shape[1]
-    faded = [strip * fade for strip in sums]
+    faded = [_now(strip * fade) for strip in sums]
+    if CONFIG.way % 4:
+        await_turn(scored, turn + 1, gated)
     coming: gl.tuple = (weights,)
     for strip in gl.static_range(len(sums)):
-        values = slot(key_ring[0], turn).slice(strip * width, width, 1)
+        values = slot(key_ring[0], turn * len(sums) + strip)
         coming += (hopper.warpgroup_mma(weights, values, faded[strip], is_async=True),)
+        if strip > 0:
+            hopper.warpgroup_mma_wait(1, [weights])
+            announce(key_ring[3], turn * len(sums) + strip - 1)
     return hopper.warpgroup_mma_wait(0, coming)[1:]
 
 
@@ -208,7 +245,7 @@ def _mix(
     out: gl.tensor,
     CONFIG: gl.constexpr,
 ) -> None:
-    factors, weighed = handover
+    factors, weighed, scored = handover
     width: gl.constexpr = _strip_width(CONFIG.size)
     no_sums = gl.zeros([LANES, width], gl.float32, sums_layout(LANES, width, 8))
     state = states + gl.program_id(0) * (LANES * CONFIG.size)
@@ -220,20 +257,21 @@ def _mix(
             count = gl.minimum(tiles - start, CHUNK_TILES)
             for tile in range(count):
                 await_turn(weighed, turn + tile)
-                sums = _add_values(sums, key_ring, factors, turn + tile)
-                announce(key_ring[3], turn + tile, tile < count - 1)
+                sums = _add_values(sums, key_ring, factors, scored, (tile < count - 1) if CONFIG.way & 4 else (start + tile < tiles - 1), turn + tile, CONFIG)
+                announce(key_ring[3], (turn + tile + 1) * len(sums) - 1, tile < count - 1)
             turn += count
             a = _lane_factors(factors, turn - 1, _STATE_FACTOR, no_sums)
             b = _lane_factors(factors, turn - 1, _CHUNK_FACTOR, no_sums)
             scale = _lane_factors(factors, turn - 1, _SCALE, no_sums)
-            announce(key_ring[3], turn - 1)
+            announce(key_ring[3], turn * len(sums) - 1)
             _merge(sums, state, start > 0, (a, b, scale))
         _copy_out(state, out + first_lane.to(gl.int64) * CONFIG.size, lane_count, CONFIG)
 
 
 @gluon.jit
-def _ring(sources: gl.tuple, STAGES: gl.constexpr) -> gl.tuple:
-    return buffers(sources[0], STAGES), buffers(sources[1], STAGES), barriers(STAGES, 1), barriers(STAGES, 1)
+def _ring(sources: gl.tuple, STAGES: gl.constexpr, STRIPS: gl.constexpr) -> gl.tuple:
+    PIECES: gl.constexpr = STAGES * STRIPS
+    return buffers(sources[0], PIECES), buffers(sources[1], STAGES), barriers(PIECES, 1), barriers(PIECES, 1)
 
 
 @gluon.jit
@@ -249,19 +287,19 @@ def _prefill_latents(
     CONFIG: gl.constexpr,
 ) -> None:
     asked, cache, jobs = (queries, rotated_queries), (latents, rotated_keys), (step, job_span)
-    query_ring, key_ring, ones = _ring(asked, 1), _ring(cache, _STAGES), make_ones()
+    query_ring, key_ring, ones = _ring(asked, 1, 1), _ring(cache, _STAGES, _strip_count(CONFIG.size)), make_ones()
     plain: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
-    handover = gl.allocate_shared_memory(gl.float32, [_STAGES * _FACTORS, LANES], plain), barriers(_STAGES, 1)
+    handover = gl.allocate_shared_memory(gl.float32, [_STAGES * _FACTORS, LANES], plain), barriers(_STAGES, 1), barriers(4, 1)
     hopper.fence_async_shared()
     follow_previous()
     gl.warp_specialize(
         [
-            (_score, (jobs, query_ring, key_ring, handover, ones, CONFIG)),
             (_mix, (jobs, key_ring, handover, states, out, CONFIG)),
+            (_score, (jobs, query_ring, key_ring, handover, ones, CONFIG)),
             (_fetch, (asked, cache, jobs, query_ring, key_ring, CONFIG)),
         ],
-        worker_num_warps=[8, 1],
-        worker_num_regs=[192, 24],
+        worker_num_warps=[4, 1],
+        worker_num_regs=[104, 24],
     )
 
 
@@ -277,5 +315,6 @@ def prefill_latents(
     """Run whole jobs of 64 lanes. `states` has room for the fp32 sums of each program."""
     assert states.numel() >= programs * config.lanes * config.size
     asked = [describe(part.flatten(0, 1), [config.lanes, part.shape[-1]]) for part in queries]
-    tiles = [describe(cache, [KEY_TILE, width]) for width in (config.size, config.extra)]
-    launch(_prefill_latents, (programs,), *asked, *tiles, *jobs, states, out, Constants(config), maxnreg=128)
+    tiles = [describe(cache, [KEY_TILE, width]) for width in (_strip_width(config.size), config.extra)]
+    config = replace(config, way=WAY)
+    launch(_prefill_latents, (programs,), *asked, *tiles, *jobs, states, out, Constants(config), num_warps=8, maxnreg=128)

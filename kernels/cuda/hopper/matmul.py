@@ -26,6 +26,7 @@ from samebits.kernels.cuda.hopper.streaming import (
     describe_input,
     fill,
     finish_dense,
+    input_buffers,
     load_scales,
     pause_for,
     prefetch_scales,
@@ -134,7 +135,7 @@ def _streamed(
 ) -> None:
     first_token, first_output = gl.program_id(0) * FORM.tokens, gl.program_id(1) * FORM.outputs
     head = gl.program_id(2)
-    inputs = x, buffers(x, FORM.stages), None if FORM.gathered else head, first_token
+    inputs = x, input_buffers(x, FORM), None if FORM.gathered else head, first_token
     weights = weight, buffers(weight, FORM.stages), head, first_output
     filled = barriers(FORM.stages, 2)
     hopper.fence_async_shared()
@@ -164,9 +165,9 @@ def _streamed_by_slot(
     """Each slot has its own tiles. A `piece` below 0 means that its expert is not worth guessing."""
     place, first_output = gl.program_id(1), gl.program_id(0) * FORM.outputs
     if FORM.gathered:
-        inputs = x, buffers(x, FORM.stages), None, place
+        inputs = x, input_buffers(x, FORM), None, place
     else:
-        inputs = x, buffers(x, FORM.stages), place // slots_per_input, gl.to_tensor(0)
+        inputs = x, input_buffers(x, FORM), place // slots_per_input, gl.to_tensor(0)
     ring, filled = buffers(weight, FORM.stages), barriers(FORM.stages, 2)
     hopper.fence_async_shared()
     # Right unless the router is still running. Then warps may read different values, and must agree on one.

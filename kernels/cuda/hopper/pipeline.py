@@ -16,6 +16,7 @@ Shared: TypeAlias = gl.shared_memory_descriptor
 # Triton renamed these, and from 3.9 the old names raise an error.
 load_box = tma.async_load if hasattr(tma, "async_load") else tma.async_copy_global_to_shared
 load_async = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
+reinterpret = getattr(Shared, "reinterpret", None) or Shared._reinterpret
 
 
 @cache

@@ -7,7 +7,7 @@ from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.language.extra.cuda import globaltimer
 
 from samebits.kernels.cuda.elementary import over_one_plus_exp
@@ -21,7 +21,7 @@ from samebits.kernels.cuda.hopper.pipeline import (
     slot,
 )
 from samebits.kernels.cuda.launch import ceil_div, prefetch
-from samebits.kernels.cuda.tiles import Tile
+from samebits.kernels.cuda.tiles import GATHERED_BOX, Tile
 from samebits.kernels.cuda.weights import FP8_BLOCK, as_loaded, weight_rows, widen_fp8
 from samebits.kernels.interface import Matrix
 
@@ -43,6 +43,7 @@ class Form:
     swapped: bool
     parts: int  # 2 with a gate, else 1
     gathered: bool  # the input is
+    way: int = 0
 
     @property
     def outputs(self) -> int:
@@ -56,21 +57,30 @@ class Form:
 
 @gluon.jit
 def ask(operand: Operand, filled: Shared, step: gl.tensor, turn: gl.tensor) -> None:
+    """A buffer of a gathered input may take several boxes, from more than one rank's part."""
     source, ring, matrix, first_row = operand
+    DEPTH: gl.constexpr = ring.shape[3]
+    WIDTH: gl.constexpr = source.block_shape[2]
     arrival = slot(filled, turn)
-    mbarrier.expect(arrival, source.block_type.nbytes)
-    at = step * source.block_shape[2]
-    if matrix is None:
-        corner = [at // source.shape[2], first_row, at % source.shape[2]]
-    else:
-        corner = [matrix * source.block_shape[0], first_row, at]
-    load_box(source, corner, arrival, slot(ring, turn))
+    mbarrier.expect(arrival, source.block_type.nbytes * (DEPTH // WIDTH))
+    for start in gl.static_range(0, DEPTH, WIDTH):
+        at = step * DEPTH + start
+        if matrix is None:
+            corner = [at // source.shape[2], first_row, at % source.shape[2]]
+        else:
+            corner = [matrix * source.block_shape[0], first_row, at]
+        load_box(source, corner, arrival, slot(ring, turn).slice(start, WIDTH, 2))
+
+
+@gluon.jit
+def input_buffers(x: tma.tensor_descriptor, FORM: gl.constexpr) -> Shared:
+    return gl.allocate_shared_memory(x.dtype, [FORM.stages, 1, FORM.tokens, FORM.depth], x.layout)
 
 
 @gluon.jit
 def step_count(operand: Operand) -> gl.tensor:
     source = operand[0]
-    return gl.cdiv(source.shape[2] * (source.shape[0] if operand[2] is None else 1), source.block_shape[2])
+    return gl.cdiv(source.shape[2] * (source.shape[0] if operand[2] is None else 1), operand[1].shape[3])
 
 
 @gluon.jit
@@ -129,7 +139,7 @@ def start_early(
     pause: gl.tensor,
     FORM: gl.constexpr,
 ) -> None:
-    """Fill the buffers with weights, and prefetch more. Asking for all at once would stall the kernels before."""
+    """Fill the buffers with weights, and prefetch more. All at once, they would stall earlier kernels."""
     for step in range(gl.minimum(step_count(weights), filled.shape[0])):
         ask(weights, filled, step, step)
         if pause > 0:
@@ -207,8 +217,9 @@ def as_outputs(sums: gl.tensor, FORM: gl.constexpr) -> gl.tensor:
     if FORM.swapped:
         sums = sums.permute([1, 0])
     if FORM.parts == 2:
-        halves = sums.to(gl.bfloat16).reshape([FORM.tokens, 2, FORM.outputs]).permute([0, 2, 1])
-        gate, up = gl.split(gl.convert_layout(halves, rows_layout(FORM.tokens, FORM.outputs, FORM.warps, 2)))
+        HEIGHT: gl.constexpr = sums.shape[0]
+        halves = sums.to(gl.bfloat16).reshape([HEIGHT, 2, FORM.outputs]).permute([0, 2, 1])
+        gate, up = gl.split(gl.convert_layout(halves, rows_layout(HEIGHT, FORM.outputs, FORM.warps, 2)))
         gate = gate.to(gl.float32)
         sums = over_one_plus_exp(gate, gate, False) * up.to(gl.float32)
     return sums
@@ -228,7 +239,9 @@ def store_tile(
     if FORM.parts == 1 and FORM.tokens > 16:
         result = gl.convert_layout(result, rows_layout(FORM.tokens, FORM.outputs, FORM.warps))
     layout: gl.constexpr = result.type.layout
-    rows, columns = row_numbers(FORM.tokens, layout), column_numbers(FORM.outputs, layout)
+    rows, columns = row_numbers(result.shape[0], layout), column_numbers(FORM.outputs, layout)
+    if result.shape[0] > FORM.tokens:  # the rest are copies
+        tokens = gl.minimum(tokens, FORM.tokens)
     gl.store(out + rows * stride + columns, result, (rows < tokens) & (columns < outputs))
 
 
@@ -250,7 +263,8 @@ def finish_dense(
 
 def describe_input(x: Tensor, form: Form) -> object:
     """[tokens, columns], or [tokens, heads or ranks, columns], as a stack."""
-    return describe(x.transpose(0, 1) if x.ndim == 3 else x[None], [1, form.tokens, form.depth])
+    width = min(form.depth, GATHERED_BOX) if form.gathered else form.depth
+    return describe(x.transpose(0, 1) if x.ndim == 3 else x[None], [1, form.tokens, width])
 
 
 def prepare(

@@ -1,11 +1,10 @@
-"""Products of a few tokens, in which each warp takes 16 rows and does nothing but multiply.
+"""Products of a few tokens, in which some warps do nothing but multiply.
 
 No sum may be split, so a narrow matrix takes at least as long as one chain of tensor-core instructions over
-its depth. To come near that, one other warp fetches, and four more widen FP8 into shared memory.
+its depth. To come near that, two other warps fetch, and four more widen FP8 into shared memory.
 """
 
 from dataclasses import replace
-from typing import TypeAlias
 
 from torch import Tensor
 from triton.experimental import gluon
@@ -13,6 +12,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
+from samebits.kernels.cuda.hopper.chains import Guards, sum_by_warps, sum_in_group
 from samebits.kernels.cuda.hopper.pipeline import (
     Shared,
     announce,
@@ -24,6 +24,8 @@ from samebits.kernels.cuda.hopper.pipeline import (
     load_box,
     row_numbers,
     slot,
+    reinterpret,
+    describe,
 )
 from samebits.kernels.cuda.hopper.streaming import (
     FETCHER_REGISTERS,
@@ -33,9 +35,11 @@ from samebits.kernels.cuda.hopper.streaming import (
     describe_input,
     fill,
     finish_dense,
+    input_buffers,
     pause_for,
     prefetch_paced,
     prefetch_scales,
+    prefetch_weights,
     prepare,
     start_early,
     step_count,
@@ -50,41 +54,33 @@ from samebits.kernels.interface import Matrix
 _WIDENING_WARPS = 4  # a program starts with these, also where it has nothing to widen
 _WIDENING_REGISTERS = 72
 _MULTIPLYING_REGISTERS = {8: 88, 16: 104, 32: 168}  # by the tile's tokens
-_STRIP = gl.constexpr(64)
-
-# A ring's barriers: those that say that a buffer is filled, and those that say that it is free.
-Guards: TypeAlias = gl.tuple
+_GROUP_REGISTERS = 128
+_SWIZZLED = 64  # a buffer holds so many columns of all its rows, and then the next
 
 
 @gluon.jit
-def _ask_input(inputs: Operand, filled: Shared, step: gl.tensor, PART: gl.constexpr) -> None:
-    """In blocks, so that a step may cross from one rank's PART of a gathered input to the next."""
-    source, ring, matrix, first_token = inputs
-    BLOCKS: gl.constexpr = ring.shape[0] // filled.shape[0]
-    arrival = slot(filled, step)
-    mbarrier.expect(arrival, BLOCKS * source.block_type.nbytes)
-    for i in gl.static_range(BLOCKS):
-        block = step * BLOCKS + i
-        at = block * FP8_BLOCK
-        corner = [at // PART, first_token, at % PART] if PART else [matrix, first_token, at]
-        load_box(source, corner, arrival, slot(ring, block))
-
-
-@gluon.jit
-def _fetch(inputs: Operand, weights: Operand, ready: Guards, stored: Guards, PART: gl.constexpr) -> None:
-    """The first weights have been asked for. Those in FP8 are a whole ring ahead of the input."""
-    STAGES: gl.constexpr = ready[0].shape[0]
-    steps = step_count(weights)
+def _fetch_input(inputs: Operand, ready: Guards, steps: gl.tensor, FOLDED: gl.constexpr) -> None:
+    """FOLDED, the source is [blocks of columns, tokens, columns], so that one request fills a buffer."""
+    source, ring, _, first_token = inputs
     wait_for_previous()
     for step in range(steps):
         await_room(ready[1], step)
-        _ask_input(inputs, ready[0], step, PART)
-        later = step if weights[0].dtype == gl.bfloat16 else step + STAGES
-        if (later >= STAGES) & (later < steps):
-            await_room(stored[1], later)
-            ask(weights, stored[0], later, later)
-            if later == steps - 1:
-                admit_next()
+        if FOLDED:
+            arrival = slot(ready[0], step)
+            mbarrier.expect(arrival, source.block_type.nbytes)
+            buffer = reinterpret(slot(ring, step), source.dtype, source.block_shape, source.layout)
+            load_box(source, [step * source.block_shape[0], first_token, 0], arrival, buffer)
+        else:
+            ask(inputs, ready[0], step, step)
+
+
+@gluon.jit
+def _fetch_weights(weights: Operand, stored: Guards) -> None:
+    """The first have been asked for."""
+    for step in range(stored[0].shape[0], step_count(weights)):
+        await_room(stored[1], step)
+        ask(weights, stored[0], step, step)
+    admit_next()
 
 
 @gluon.jit
@@ -113,22 +109,11 @@ def _widen(
             )
             await_room(ready[1], step)
             slot(wide, step).store(widen(runs, factors[:, :, None]).reshape([FORM.rows, FORM.depth]))
+            if not FORM.swapped:
+                hopper.fence_async_shared()
             announce(ready[0], step)
             mbarrier.arrive(slot(stored[1], step))
             factors = next_factors
-
-
-@gluon.jit
-def _read(
-    tokens: Shared, rows: Shared, step: gl.tensor, AT: gl.constexpr, SUMS: gl.constexpr, FORM: gl.constexpr
-) -> gl.tuple:
-    left = slot(rows, step).reshape([FORM.rows, FORM.depth]).slice(AT, _STRIP, 1)
-    block = slot(tokens, step * (FORM.depth // FP8_BLOCK) + AT // FP8_BLOCK)
-    right = block.reshape([FORM.tokens, FP8_BLOCK]).slice(AT % FP8_BLOCK, _STRIP, 1)
-    return (
-        left.load(gl.DotOperandLayout(0, SUMS, 2)),
-        right.permute([1, 0]).load(gl.DotOperandLayout(1, SUMS, 2)),
-    )
 
 
 @gluon.jit
@@ -141,21 +126,11 @@ def _multiply(
     BY_SLOT: gl.constexpr,
     FORM: gl.constexpr,
 ) -> None:
-    """Each strip of columns is read while the one before is multiplied."""
-    SUMS: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [FORM.warps, 1], [16, 8])
-    sums, steps = gl.zeros(FORM.shape, gl.float32, SUMS), step_count(weights)
     await_turn(ready[0], 0)
-    strip = _read(inputs[1], wide, 0, 0, SUMS, FORM)
-    gl.assume(steps > 0)
-    for step in range(steps):
-        # An arrival can overtake a load from shared memory, but not one whose result has been used.
-        announce(ready[1], step - 1, step > 0)
-        for at in gl.static_range(_STRIP, FORM.depth, _STRIP):
-            coming = _read(inputs[1], wide, step, at, SUMS, FORM)
-            sums, strip = hopper.mma_v2(strip[0], strip[1], sums), coming
-        await_turn(ready[0], step + 1, step + 1 < steps)
-        coming = _read(inputs[1], wide, step + 1, 0, SUMS, FORM)
-        sums, strip = hopper.mma_v2(strip[0], strip[1], sums), coming
+    if FORM.swapped:
+        sums = sum_by_warps(inputs[1], wide, ready, step_count(weights), FORM)
+    else:
+        sums = sum_in_group(inputs[1], wide, ready, step_count(weights), FORM)
     result = as_outputs(sums, FORM)
     if BY_SLOT:
         out, width = ends[2:]
@@ -179,7 +154,7 @@ def _by_warps(
     scale: gl.tensor,
     out: gl.tensor,
     width: gl.tensor,
-    PART: gl.constexpr,
+    FOLDED: gl.constexpr,
     REGISTERS: gl.constexpr,
     START: gl.constexpr,
     FORM: gl.constexpr,
@@ -190,7 +165,7 @@ def _by_warps(
     """
     place, first_output, head = gl.program_id(0), gl.program_id(1) * FORM.outputs, gl.program_id(2)
     first_token = place * FORM.tokens if ids is None else place // slots_per_input
-    inputs = x, buffers(x, FORM.stages * (FORM.depth // FP8_BLOCK)), head, first_token
+    inputs = x, input_buffers(x, FORM), None if FORM.gathered else head, first_token
     rows, ready = buffers(weight, FORM.stages), (barriers(FORM.stages, 2), barriers(FORM.stages, 1))
     if scales is None:
         wide, stored = rows, ready
@@ -202,13 +177,14 @@ def _by_warps(
     hopper.fence_async_shared()
     matrix = head
     if ids is not None:
-        # Right unless the router is still running, and a wrong guess costs only time.
-        guess = gl.load(ids + place, piece > 0, -1, volatile=True)
+        # Right unless the router is still running, as it is before a gated product. A wrong guess costs time.
+        guess = gl.load(ids + place, (piece > 0) & (FORM.parts == 1), -1, volatile=True)
         if (guess >= 0) & (guess < weight.shape[0] // FORM.parts):
             prefetch_scales(scales, (weight, rows, guess, first_output), START)
             prefetch_paced(values, (weight, rows, guess, first_output), piece, pause, START)
         wait_for_previous()
         matrix = gl.load(ids + place, volatile=True)
+        piece = gl.where(matrix == guess, 0, piece)
     if matrix >= 0:
         weights = weight, rows, matrix, first_output
         prefetch_scales(scales, weights, START)
@@ -216,16 +192,18 @@ def _by_warps(
             start_early(values, weights, stored[0], gl.where(place == 0, piece, 0), pause, START)
         else:
             fill(weights, stored[0], 0)
+            prefetch_weights(values, weights, piece, START)
         if (eager != 0) | (step_count(weights) <= FORM.stages):
             admit_next()
         gl.warp_specialize(
             [
                 (_widen, (weights, scales, wide, ready, stored, FORM)),
                 (_multiply, (inputs, weights, wide, ready, (bias, scale, out, width), ids is not None, FORM)),
-                (_fetch, (inputs, weights, ready, stored, PART)),
+                (_fetch_input, (inputs, ready, step_count(weights), FOLDED)),
+                (_fetch_weights, (weights, stored)),
             ],
-            [FORM.warps, 1],
-            [REGISTERS, FETCHER_REGISTERS],
+            [FORM.warps, 1, 1],
+            [REGISTERS, FETCHER_REGISTERS, FETCHER_REGISTERS],
         )
 
 
@@ -247,20 +225,21 @@ def multiply_by_warps(
     at_start = replace(tile, warps=_WIDENING_WARPS, stages=tile.stages if ids is None else 0)
     start, weights, piece = prepare(weight, at_start, gated, matrices, gathered)
     form = replace(start, warps=tile.warps, stages=tile.stages)
-    registers = _MULTIPLYING_REGISTERS[tile.tokens]
-    first_registers = FETCHER_REGISTERS.value if weight.scales is None else _WIDENING_REGISTERS
+    folded = x.ndim == 2 and x.shape[1] % _SWIZZLED == 0
+    if folded:
+        box = [tile.depth // _SWIZZLED, tile.tokens, _SWIZZLED]
+        source = describe(x.view(len(x), -1, _SWIZZLED).transpose(0, 1), box)
+    else:
+        source = describe_input(x, form)
+    registers = _MULTIPLYING_REGISTERS[tile.tokens] if tile.swapped else _GROUP_REGISTERS
+    groups = [FETCHER_REGISTERS.value if weight.scales is None else _WIDENING_REGISTERS, registers]
+    groups += [] if tile.swapped else [FETCHER_REGISTERS.value]  # or they share a group with the multipliers
     launch(
         _by_warps,
         (places, ceil_div(width, form.outputs), heads),
-        *(
-            describe_input(x, replace(form, depth=FP8_BLOCK.value)),
-            *weights,
-            piece,
-            pause_for(tile, weight, matrices),
-            int(tile.eager),
-        ),
+        *(source, *weights, piece, pause_for(tile, weight, matrices), int(tile.eager)),
         *(ids, 0 if ids is None else ids.numel() // len(x), weight.bias, scale, out, width),
-        *(x.shape[2] if gathered else 0, registers, Constants(start), Constants(form)),
+        *(folded, registers, Constants(start), Constants(form)),
         num_warps=_WIDENING_WARPS,
-        maxnreg=(first_registers + registers) // 2,
+        maxnreg=ceil_div(sum(groups), 8 * len(groups)) * 8,
     )

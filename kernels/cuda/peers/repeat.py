@@ -7,26 +7,28 @@ import triton
 import triton.language as tl
 from torch import Tensor, int32
 
-from samebits.kernels.cuda.launch import ceil_div
+from samebits.kernels.cuda.launch import ceil_div, hardware
 
 _UNIT_BYTES = 16
-# So few that a program finds room on a processor beside a matrix product's.
-_UNITS = tl.constexpr(256)
+# One program of so few finds room on each processor, beside a matrix product's.
+_UNITS = tl.constexpr(512)
 
 
 @triton.jit(do_not_specialize=["count"])
 def _repeat(x: tl.tensor, out: tl.tensor, count: tl.tensor, RANKS: tl.constexpr) -> None:
-    units = tl.program_id(0) * _UNITS + tl.arange(0, _UNITS)[:, None]
-    places = units * 4 + tl.arange(0, 4)[None, :]
-    words = tl.load(x + places, units < count)
-    for rank in tl.static_range(RANKS):
-        tl.store(out + rank * 4 * count.to(tl.int64) + places, words, units < count)
+    for first in range(tl.program_id(0) * _UNITS, count, tl.num_programs(0) * _UNITS):
+        units = first + tl.arange(0, _UNITS)[:, None]
+        places = units * 4 + tl.arange(0, 4)[None, :]
+        words = tl.load(x + places, units < count)
+        for rank in tl.static_range(RANKS):
+            tl.store(out + rank * 4 * count.to(tl.int64) + places, words, units < count)
 
 
 def repeat(x: Tensor, out: Tensor) -> Tensor:
     """Fills [ranks, *x.shape]. `x` is contiguous, and its address and size are multiples of 16 bytes."""
     count = x.nbytes // _UNIT_BYTES
-    _repeat[(ceil_div(count, _UNITS.value),)](
+    programs = min(ceil_div(count, _UNITS.value), hardware().processors)
+    _repeat[(programs,)](
         x.view(-1).view(int32), out.view(-1).view(int32), count, len(out)
     )
     return out
