@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -133,6 +133,13 @@ class _DownloadBar(tqdm):
 def _fetch(model: str, files: list[str], revision: str | None, download_dir: str | None) -> Path:
     """Fetch those of `files` that the repository has. Without a connection, use the cached copy."""
     try:
+        if CONFIG in files:
+            # The commit is that of the config, since a mirror may list a newer one than it has the files of.
+            with suppress(errors.EntryNotFoundError):  # an adapter has no config
+                found = huggingface_hub.hf_hub_download(
+                    model, CONFIG, revision=revision, cache_dir=download_dir
+                )
+                revision = Path(found).parent.name
         return Path(
             huggingface_hub.snapshot_download(
                 model,

@@ -36,6 +36,8 @@ FILES = {**SMALL, "model-1.safetensors": b"1", "consolidated.safetensors": b"2",
 
 
 class Hub(BaseHTTPRequestHandler):
+    listed = None  # a commit that it names in place of the one that it has
+
     def do_GET(self):
         self.wfile.write(self.do_HEAD())
 
@@ -54,7 +56,8 @@ class Hub(BaseHTTPRequestHandler):
         if (commit := REVISIONS.get(revision)) is None:
             return 404, {"X-Error-Code": "RevisionNotFound"}, b""
         if "/revision/" in path:
-            model = {"id": "owner/open", "sha": commit, "siblings": [{"rfilename": name} for name in FILES]}
+            siblings = [{"rfilename": name} for name in FILES]
+            model = {"id": "owner/open", "sha": self.listed or commit, "siblings": siblings}
             return 200, {}, json.dumps(model).encode()
         if "/tree/" in path:
             tree = [
@@ -64,7 +67,8 @@ class Hub(BaseHTTPRequestHandler):
             return 200, {}, json.dumps(tree).encode()
         if "/gated/" in path:
             return 403, {"X-Error-Code": "GatedRepo"}, b""
-        data = FILES[unquote(name)]
+        if (data := FILES.get(unquote(name))) is None:
+            return 404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit}, b""
         return 200, {"X-Repo-Commit": commit, "ETag": hashlib.sha1(data).hexdigest()}, data
 
 
@@ -91,6 +95,17 @@ def names(folder):
 def test_only_the_files_that_are_needed_are_fetched():
     assert names(locate("owner/open", weights=False)) == set(SMALL)
     assert names(locate("owner/open", weights=True)) == {*SMALL, "model-1.safetensors"}
+
+
+def test_a_mirror_that_lists_a_newer_commit_gives_the_one_that_it_has(monkeypatch):
+    monkeypatch.setattr(Hub, "listed", "e" * 40)
+    assert locate("owner/open", weights=True).name == COMMIT
+
+
+def test_an_adapter_needs_no_config(monkeypatch):
+    monkeypatch.delitem(FILES, "config.json")
+    monkeypatch.setitem(FILES, "adapter_model.safetensors", b"4")
+    assert "adapter_model.safetensors" in names(locate("owner/open", weights=False))
 
 
 def test_only_a_download_of_weights_shows_progress(monkeypatch):
