@@ -20,7 +20,11 @@ from samebits.kernels.cuda.candidates import candidates
 from samebits.kernels.cuda.tiles import TOKEN_BUCKETS, Product, Tile, product_tile, read_table, write_table
 
 _CONTEXT = 256
-_STARTS: dict[str, tuple[Any, ...]] = {"eager": (False, True), "prefetch": (0, 4, 8, 16, 32), "pace": (0, 1500, 3000)}
+_STARTS: dict[str, tuple[Any, ...]] = {
+    "eager": (False, True),
+    "prefetch": (0, 4, 8, 16, 32),
+    "pace": (0, 1500, 3000),
+}
 _PLAIN_START = {name: values[0] for name, values in _STARTS.items()}
 _FINALISTS = 4
 _PASSES = 2
@@ -116,7 +120,9 @@ def tune_bucket(
     # The best start of one product depends on those of its neighbours.
     for product, (finalists, time) in [*overlapping.items()] * _PASSES:
         chosen = _with_best_start(kernels.tiles[product], time)
-        tiles = [replace(tile, **{name: getattr(chosen, name) for name in _options(tile)}) for tile in finalists]
+        tiles = [
+            replace(tile, **{name: getattr(chosen, name) for name in _options(tile)}) for tile in finalists
+        ]
         kernels.tiles[product] = _fastest((chosen, *tiles), time, before.get(product))
     print(f"{tokens:5} tokens {stopwatch.microseconds(step):9.1f} us", flush=True)
     return before | kernels.tiles

@@ -123,6 +123,7 @@ _ALL = [
     *_tiles(_PLAIN, tma=True),
     *_tiles(_SWAPPED, swapped=True, tma=True),
     *_tiles(_PERSISTENT, tma=True, persistent=True),
+    Tile(128, 256, 64, 8, 4, tma=True, persistent=True, streamed=True),
     *_tiles(_STREAMED, tma=True, streamed=True),
     *_tiles(_STREAMED_SWAPPED, swapped=True, tma=True, streamed=True),
     *_tiles(_BY_WARPS, swapped=True, tma=True, streamed=True, by_warps=True),
@@ -139,6 +140,8 @@ def _suits(tile: Tile, product: Product, tokens: int) -> bool:
         return False
     if tile.groups:
         return product.fp8 and not product.experts
+    if tile.streamed and tile.persistent:
+        return product.experts > 0 and not product.fp8
     if tile.streamed:
         in_registers = (tile.rows if tile.swapped else tile.tokens) < 64  # too low for a warp group
         return tokens <= (2 if product.experts else 256) and (in_registers or not product.fp8)

@@ -10,6 +10,8 @@ LOG2_E = tl.constexpr(arithmetic.LOG2_E)
 _ROUNDER = tl.constexpr(arithmetic.ROUNDER)
 _EXP2_MIN = tl.constexpr(arithmetic.EXP2_MIN)
 _EXP2_MAX = tl.constexpr(arithmetic.EXP2_MAX)
+_INVERSE_SEED = tl.constexpr(0x7EF00000)  # less the bits of a number, about those of its inverse
+_JUST_OVER_ONE = tl.constexpr(1 + 2**-23)
 _COARSE = tl.constexpr(arithmetic.EXP2_COARSE)
 _FINE = tl.constexpr(arithmetic.EXP2_FINE)
 _COARSE_DEGREE = tl.constexpr(len(arithmetic.EXP2_COARSE))
@@ -35,6 +37,32 @@ def exp2(x: tl.tensor, FINE: tl.constexpr) -> tl.tensor:
 def over_one_plus_exp(numerator: tl.tensor, x: tl.tensor, FINE: tl.constexpr) -> tl.tensor:
     """numerator / (1 + e^-x): the sigmoid for a numerator of 1, and silu for x."""
     return tl.div_rn(numerator, 1.0 + exp2(tl.minimum(x * -LOG2_E, _EXP2_MAX), FINE))
+
+
+@triton.jit
+def silu(gate: tl.tensor) -> tl.tensor:
+    """The bits of `over_one_plus_exp(gate, gate, False)`, for a bf16 `gate` alone. A test tries them all.
+
+    A correctly rounded divide has a branch, so a thread could not overlap those of its many outputs.
+    """
+    x = gate.to(tl.float32)
+    divisor = 1.0 + exp2(tl.minimum(x * -LOG2_E, _EXP2_MAX), False)
+    inverse = (_INVERSE_SEED - divisor.to(tl.int32, bitcast=True)).to(tl.float32, bitcast=True)
+    error = tl.fma(divisor * -1.0, inverse, 1.0)
+    inverse = tl.fma(inverse, tl.fma(error, error, error), inverse)
+    # Newton's step comes from below, which would leave one quotient on the wrong side of a tie.
+    inverse = tl.fma(inverse, tl.fma(divisor * -1.0, inverse, _JUST_OVER_ONE), inverse)
+    quotient = x * inverse
+    excess = tl.maximum(tl.fma(divisor, quotient, x * -1.0), -1e38)  # no NaN, so that an infinity stays one
+    return tl.fma(excess * -1.0, inverse, quotient)
+
+
+@triton.jit
+def to_bf16(x: tl.tensor) -> tl.tensor:
+    """In pairs. For values that are widened again, the compiler would take a slow instruction for each."""
+    if tl.target_info.cuda_capability_geq(8, 0):
+        return tl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $2, $1;", "=r,f,f", [x], tl.bfloat16, True, 2)
+    return x.to(tl.bfloat16)
 
 
 @triton.constexpr_function

@@ -13,7 +13,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from samebits.kernels.cuda.activations import activate
-from samebits.kernels.cuda.elementary import over_one_plus_exp
+from samebits.kernels.cuda.elementary import silu, to_bf16
 from samebits.kernels.cuda.launch import (
     HOPPER,
     Constants,
@@ -151,10 +151,9 @@ def _multiply(
     if FORM.swapped:
         sums = sums.T
     if FORM.parts == 2:
-        halves = tl.reshape(sums.to(tl.bfloat16), (FORM.tokens, 2, FORM.outputs))
+        halves = tl.reshape(to_bf16(sums), (FORM.tokens, 2, FORM.outputs))
         gate, up = tl.split(tl.permute(halves, (0, 2, 1)))
-        gate = gate.to(tl.float32)
-        sums = over_one_plus_exp(gate, gate, False) * up.to(tl.float32)
+        sums = silu(gate) * up.to(tl.float32)
     return sums
 
 
@@ -374,18 +373,31 @@ def dense_product(
     return out
 
 
+def _streams_experts(tile: Tile, x: Tensor, weight: Matrix, groups: ExpertGroups) -> bool:
+    if weight.bias is not None or weight.is_mxfp4 or tile.groups:
+        return False
+    if not tile.persistent:
+        return groups.members is None
+    whole_steps = x.ndim < 4 and x.is_contiguous() and weight.columns % tile.depth == 0
+    return groups.members is not None and weight.scales is None and whole_steps
+
+
 def expert_product(x: Tensor, weight: Matrix, tile: Tile, groups: ExpertGroups, *, gated: bool) -> Tensor:
     """[tokens, columns] or [tokens, slots, columns], by each slot's expert."""
     experts, slots, slot_count = groups.experts, groups.ids.shape[1], groups.ids.numel()
     width = weight.rows // (2 if gated else 1)
     out = torch.empty((len(x), slots, width), dtype=torch.bfloat16, device=x.device)
-    by_slot = groups.members is None and weight.bias is None and not tile.groups and not weight.is_mxfp4
-    tile = _settled(tile, x, weight, by_slot)
+    tile = _settled(tile, x, weight, _streams_experts(tile, x, weight, groups))
     inputs = _readable(x.flatten(0, 1), tile) if x.ndim == 4 else x.flatten(0, -2)
     if tile.by_warps:
         from samebits.kernels.cuda.hopper.warp_matmul import multiply_by_warps
 
         multiply_by_warps(inputs, weight, tile, gated, out, ids=groups.ids)
+        return out
+    if tile.streamed and tile.persistent:
+        from samebits.kernels.cuda.hopper.expert_matmul import stream_experts
+
+        stream_experts(inputs, weight, tile, gated, groups, out)
         return out
     if tile.streamed:
         from samebits.kernels.cuda.hopper.matmul import stream_by_slot

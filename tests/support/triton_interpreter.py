@@ -100,9 +100,9 @@ def patch_language_once():
     )
 
 
-def main(path):
+def prepare():
     triton.runtime.driver.set_active(AbsentGpu(90))
-    # Inline assembly only waits and prefetches, and the interpreter has none.
+    # The interpreter has no inline assembly, so the kernels take their ways for GPUs without it.
     tl.target_info.cuda_capability_geq = lambda *version: False
     Builder.create_inline_asm = lambda *call: types.SimpleNamespace(get_result=lambda index: None)
     interpreter._convert_float = convert
@@ -110,6 +110,10 @@ def main(path):
     Builder.create_maxnumf = lambda self, a, b: self.binary_op(a, b, np.fmax)
     Builder.create_minnumf = lambda self, a, b: self.binary_op(a, b, np.fmin)
     patch_language_once()
+
+
+def main(path):
+    prepare()
     with np.errstate(all="ignore"):
         torch.save({name: case(CudaKernels(torch.device("cpu"))) for name, case in CASES.items()}, path)
 

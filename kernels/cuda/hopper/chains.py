@@ -20,7 +20,9 @@ _GROUP_STRIP = gl.constexpr(128)
 
 
 @gluon.jit
-def _strip(ring: Shared, step: gl.tensor, AT: gl.constexpr, WIDTH: gl.constexpr, FORM: gl.constexpr) -> Shared:
+def _strip(
+    ring: Shared, step: gl.tensor, AT: gl.constexpr, WIDTH: gl.constexpr, FORM: gl.constexpr
+) -> Shared:
     """Columns from AT on, which may be those of the next step."""
     buffer = slot(ring, step + AT // FORM.depth)
     return buffer.reshape([buffer.numel // FORM.depth, FORM.depth]).slice(AT % FORM.depth, WIDTH, 1)
@@ -31,11 +33,15 @@ def _read_both(
     tokens: Shared, rows: Shared, step: gl.tensor, AT: gl.constexpr, SUMS: gl.constexpr, FORM: gl.constexpr
 ) -> gl.tuple:
     left, right = _strip(rows, step, AT, _WARP_STRIP, FORM), _strip(tokens, step, AT, _WARP_STRIP, FORM)
-    return left.load(gl.DotOperandLayout(0, SUMS, 2)), right.permute([1, 0]).load(gl.DotOperandLayout(1, SUMS, 2))
+    return left.load(gl.DotOperandLayout(0, SUMS, 2)), right.permute([1, 0]).load(
+        gl.DotOperandLayout(1, SUMS, 2)
+    )
 
 
 @gluon.jit
-def sum_by_warps(tokens: Shared, rows: Shared, ready: Guards, steps: gl.tensor, FORM: gl.constexpr) -> gl.tensor:
+def sum_by_warps(
+    tokens: Shared, rows: Shared, ready: Guards, steps: gl.tensor, FORM: gl.constexpr
+) -> gl.tensor:
     """[rows, tokens]. Each warp takes 16 rows, and reads a strip while it multiplies the one before."""
     SUMS: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [FORM.warps, 1], [16, 8])
     sums, strip = gl.zeros(FORM.shape, gl.float32, SUMS), _read_both(tokens, rows, 0, 0, SUMS, FORM)
@@ -76,7 +82,9 @@ def _as_left(strip: gl.tensor, SUMS: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def sum_in_group(tokens: Shared, rows: Shared, ready: Guards, steps: gl.tensor, FORM: gl.constexpr) -> gl.tensor:
+def sum_in_group(
+    tokens: Shared, rows: Shared, ready: Guards, steps: gl.tensor, FORM: gl.constexpr
+) -> gl.tensor:
     """[64, rows], of which the first 8 count. A warp group's instructions follow each other sooner."""
     SUMS: gl.constexpr = sums_layout(64, FORM.rows, 4)
     sums, strip = gl.zeros([64, FORM.rows], gl.float32, SUMS), _read_tokens(tokens, 0, 0, FORM)
@@ -86,7 +94,10 @@ def sum_in_group(tokens: Shared, rows: Shared, ready: Guards, steps: gl.tensor, 
         for at in gl.static_range(0, FORM.depth, _GROUP_STRIP):
             following = _read_tokens(tokens, step, at + _GROUP_STRIP, FORM)
             right = _strip(rows, step, at, _GROUP_STRIP, FORM).permute([1, 0])
-            coming, strip = hopper.warpgroup_mma(_as_left(strip, SUMS), right, coming, is_async=True), following
+            coming, strip = (
+                hopper.warpgroup_mma(_as_left(strip, SUMS), right, coming, is_async=True),
+                following,
+            )
             if at == 0:
                 announce(ready[1], step - 1, step > 0)
             if at + 2 * _GROUP_STRIP == FORM.depth:

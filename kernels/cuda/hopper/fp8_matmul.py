@@ -86,7 +86,9 @@ def _multiply(
     inputs, weights = operands
     filled, freed = ring
     STEPS: gl.constexpr = 2 if FORM.way else _steps_of_scales(FORM.shape[0], FORM.depth)
-    sums = gl.zeros(FORM.shape, gl.float32, sums_layout(FORM.shape[0], 128 if FORM.way else FORM.shape[1], FORM.warps))
+    sums = gl.zeros(
+        FORM.shape, gl.float32, sums_layout(FORM.shape[0], 128 if FORM.way else FORM.shape[1], FORM.warps)
+    )
     factors, steps = load_scales(scales, weights, 0, sums, STEPS, FORM), step_count(weights)
     if ALONE and FORM.shape[0] >= 64:
         await_turn(filled, 0)

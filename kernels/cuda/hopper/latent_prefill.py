@@ -73,7 +73,9 @@ def _ask(sources: gl.tuple, row: gl.tensor, COLUMN: gl.constexpr, ring: gl.tuple
         piece = turn * STRIPS + strip
         await_room(freed, piece)
         arrival = slot(filled, piece)
-        mbarrier.expect(arrival, sources[0].block_type.nbytes + (strip == STRIPS - 1) * sources[1].block_type.nbytes)
+        mbarrier.expect(
+            arrival, sources[0].block_type.nbytes + (strip == STRIPS - 1) * sources[1].block_type.nbytes
+        )
         load_box(sources[0], [row, strip * wide.shape[2]], arrival, slot(wide, piece))
     load_box(sources[1], [row, COLUMN], arrival, slot(rotated, turn))
 
@@ -102,7 +104,9 @@ def _factor(factors: Shared, turn: gl.tensor, WHICH: gl.constexpr) -> Shared:
 
 
 @gluon.jit
-def _scores(query_ring: gl.tuple, key_ring: gl.tuple, gate: Shared, turn: gl.tensor, CONFIG: gl.constexpr) -> gl.tensor:
+def _scores(
+    query_ring: gl.tuple, key_ring: gl.tuple, gate: Shared, turn: gl.tensor, CONFIG: gl.constexpr
+) -> gl.tensor:
     STRIPS: gl.constexpr = _strip_count(CONFIG.size)
     WIDTH: gl.constexpr = _strip_width(CONFIG.size)
     coming = gl.zeros([LANES, TILE], gl.float32, sums_layout(LANES, TILE, 4))
@@ -182,7 +186,15 @@ def _now(x: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _add_values(sums: gl.tuple, key_ring: gl.tuple, factors: Shared, scored: Shared, gated: gl.tensor, turn: gl.tensor, CONFIG: gl.constexpr) -> gl.tuple:
+def _add_values(
+    sums: gl.tuple,
+    key_ring: gl.tuple,
+    factors: Shared,
+    scored: Shared,
+    gated: gl.tensor,
+    turn: gl.tensor,
+    CONFIG: gl.constexpr,
+) -> gl.tuple:
     """Frees each strip but the last as soon as it has been read."""
     fade = _lane_factors(factors, turn, _FADE, sums[0])
     weights = slot(key_ring[1], turn).load(gl.DotOperandLayout(0, sums[0].type.layout, 2))
@@ -257,7 +269,15 @@ def _mix(
             count = gl.minimum(tiles - start, CHUNK_TILES)
             for tile in range(count):
                 await_turn(weighed, turn + tile)
-                sums = _add_values(sums, key_ring, factors, scored, (tile < count - 1) if CONFIG.way & 4 else (start + tile < tiles - 1), turn + tile, CONFIG)
+                sums = _add_values(
+                    sums,
+                    key_ring,
+                    factors,
+                    scored,
+                    (tile < count - 1) if CONFIG.way & 4 else (start + tile < tiles - 1),
+                    turn + tile,
+                    CONFIG,
+                )
                 announce(key_ring[3], (turn + tile + 1) * len(sums) - 1, tile < count - 1)
             turn += count
             a = _lane_factors(factors, turn - 1, _STATE_FACTOR, no_sums)
@@ -287,9 +307,17 @@ def _prefill_latents(
     CONFIG: gl.constexpr,
 ) -> None:
     asked, cache, jobs = (queries, rotated_queries), (latents, rotated_keys), (step, job_span)
-    query_ring, key_ring, ones = _ring(asked, 1, 1), _ring(cache, _STAGES, _strip_count(CONFIG.size)), make_ones()
+    query_ring, key_ring, ones = (
+        _ring(asked, 1, 1),
+        _ring(cache, _STAGES, _strip_count(CONFIG.size)),
+        make_ones(),
+    )
     plain: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
-    handover = gl.allocate_shared_memory(gl.float32, [_STAGES * _FACTORS, LANES], plain), barriers(_STAGES, 1), barriers(4, 1)
+    handover = (
+        gl.allocate_shared_memory(gl.float32, [_STAGES * _FACTORS, LANES], plain),
+        barriers(_STAGES, 1),
+        barriers(4, 1),
+    )
     hopper.fence_async_shared()
     follow_previous()
     gl.warp_specialize(
@@ -317,4 +345,15 @@ def prefill_latents(
     asked = [describe(part.flatten(0, 1), [config.lanes, part.shape[-1]]) for part in queries]
     tiles = [describe(cache, [KEY_TILE, width]) for width in (_strip_width(config.size), config.extra)]
     config = replace(config, way=WAY)
-    launch(_prefill_latents, (programs,), *asked, *tiles, *jobs, states, out, Constants(config), num_warps=8, maxnreg=128)
+    launch(
+        _prefill_latents,
+        (programs,),
+        *asked,
+        *tiles,
+        *jobs,
+        states,
+        out,
+        Constants(config),
+        num_warps=8,
+        maxnreg=128,
+    )

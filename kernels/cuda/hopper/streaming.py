@@ -10,7 +10,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.language.extra.cuda import globaltimer
 
-from samebits.kernels.cuda.elementary import over_one_plus_exp
+from samebits.kernels.cuda.elementary import silu, to_bf16
 from samebits.kernels.cuda.hopper.pipeline import (
     Shared,
     column_numbers,
@@ -218,10 +218,9 @@ def as_outputs(sums: gl.tensor, FORM: gl.constexpr) -> gl.tensor:
         sums = sums.permute([1, 0])
     if FORM.parts == 2:
         HEIGHT: gl.constexpr = sums.shape[0]
-        halves = sums.to(gl.bfloat16).reshape([HEIGHT, 2, FORM.outputs]).permute([0, 2, 1])
+        halves = to_bf16(sums).reshape([HEIGHT, 2, FORM.outputs]).permute([0, 2, 1])
         gate, up = gl.split(gl.convert_layout(halves, rows_layout(HEIGHT, FORM.outputs, FORM.warps, 2)))
-        gate = gate.to(gl.float32)
-        sums = over_one_plus_exp(gate, gate, False) * up.to(gl.float32)
+        sums = silu(gate) * up.to(gl.float32)
     return sums
 
 

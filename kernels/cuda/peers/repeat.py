@@ -28,7 +28,5 @@ def repeat(x: Tensor, out: Tensor) -> Tensor:
     """Fills [ranks, *x.shape]. `x` is contiguous, and its address and size are multiples of 16 bytes."""
     count = x.nbytes // _UNIT_BYTES
     programs = min(ceil_div(count, _UNITS.value), hardware().processors)
-    _repeat[(programs,)](
-        x.view(-1).view(int32), out.view(-1).view(int32), count, len(out)
-    )
+    _repeat[(programs,)](x.view(-1).view(int32), out.view(-1).view(int32), count, len(out))
     return out
