@@ -85,17 +85,19 @@ _FETCHED_SWAPPED = {
     (256, 128): [(64, 8, 4)],
     (256, 192): [(64, 12, 4)],
 }
-_IN_GROUP = {
-    (8, 8): [(512, 4, 4), (1024, 4, 2), (1024, 4, 3), (1024, 4, 4), (2048, 4, 3)],
-    (8, 16): [(512, 4, 4), (1024, 4, 2), (1024, 4, 3), (1024, 4, 4)],
+_IN_GROUP = {(8, 8): [(1024, 4, 3), (1024, 4, 4), (2048, 4, 3)], (8, 16): [(1024, 4, 3), (1024, 4, 4)]}
+_BY_WARPS = {(8, 16): [(256, 1, 8), (512, 1, 4)], (16, 16): [(256, 1, 8)], (32, 32): [(256, 2, 4)]}
+_FP8_IN_GROUP = {
+    (8, 8): [(1024, 4, 4), (1024, 4, 8), (2048, 4, 2), (2048, 4, 4)],
+    (8, 16): [(512, 4, 4), (1024, 4, 3), (1024, 4, 7)],
 }
-_BY_WARPS = {
-    (8, 16): [(256, 1, 4), (256, 1, 8), (512, 1, 4)],
-    (8, 32): [(128, 2, 4), (256, 2, 2), (256, 2, 4), (512, 2, 2)],
-    (16, 16): [(256, 1, 4), (256, 1, 8)],
-    (16, 32): [(256, 2, 4)],
-    (32, 16): [(256, 1, 4), (256, 1, 8)],
-    (32, 32): [(256, 2, 4)],
+_FP8_BY_WARPS = {
+    (8, 16): [(256, 1, 4), (256, 1, 8), (256, 1, 16), (512, 1, 3), (512, 1, 7)],
+    (8, 32): [(256, 2, 3), (256, 2, 6), (256, 2, 12), (512, 2, 2), (512, 2, 4), (512, 2, 8)],
+    (16, 16): [(256, 1, 4), (256, 1, 12)],
+    (16, 32): [(256, 2, 4), (256, 2, 12)],
+    (32, 16): [(256, 1, 8)],
+    (32, 32): [(256, 2, 4), (256, 2, 12)],
 }
 _MXFP4 = {
     (8, 64): [(128, 4, 4), (128, 4, 6), (128, 4, 8)],
@@ -118,6 +120,14 @@ def _tiles(table: dict[tuple[int, int], list[tuple[int, int, int]]], **flags: bo
     return [Tile(*size, *pipeline, **flags) for size, pipelines in table.items() for pipeline in pipelines]
 
 
+_NARROW = [
+    *_tiles(_BY_WARPS, swapped=True, tma=True, streamed=True, by_warps=True),
+    *_tiles(_IN_GROUP, tma=True, streamed=True, by_warps=True),
+]
+_WIDENING = [
+    *_tiles(_FP8_BY_WARPS, swapped=True, tma=True, streamed=True, by_warps=True),
+    *_tiles(_FP8_IN_GROUP, tma=True, streamed=True, by_warps=True),
+]
 _ALL = [
     *(tile for tile in _tiles(_PLAIN) + _tiles(_SWAPPED, swapped=True) if tile.tokens <= 64),
     *_tiles(_PLAIN, tma=True),
@@ -126,8 +136,7 @@ _ALL = [
     Tile(128, 256, 64, 8, 4, tma=True, persistent=True, streamed=True),
     *_tiles(_STREAMED, tma=True, streamed=True),
     *_tiles(_STREAMED_SWAPPED, swapped=True, tma=True, streamed=True),
-    *_tiles(_BY_WARPS, swapped=True, tma=True, streamed=True, by_warps=True),
-    *_tiles(_IN_GROUP, tma=True, streamed=True, by_warps=True),
+    *dict.fromkeys(_NARROW + _WIDENING),
     *(
         replace(tile, tma=True, streamed=True, groups=tile.warps // 4)
         for tile in _tiles(_FETCHED) + _tiles(_FETCHED_SWAPPED, swapped=True)
@@ -136,7 +145,7 @@ _ALL = [
 
 
 def _suits(tile: Tile, product: Product, tokens: int) -> bool:
-    if tile.by_warps and product.fp8 and tile.rows * tile.depth > 16384:
+    if tile.by_warps and tile not in (_WIDENING if product.fp8 else _NARROW):
         return False
     if tile.groups:
         return product.fp8 and not product.experts

@@ -52,7 +52,8 @@ class CudaKernels(KernelSet[ExpertGroups]):
 
     def multiply(self, product: Product, tokens: int, run: Callable[[Tile], Tensor]) -> Tensor:
         """Every matrix product gets its tile here, so that a tuner can try others."""
-        return run(product_tile(product, tokens))
+        tile = product_tile(product, tokens)
+        return run(replace(tile, pace=0) if tile.pace and not self.runs_ahead else tile)
 
     def linear(self, x: Tensor, weight: Matrix, dtype: torch.dtype = torch.bfloat16) -> Tensor:
         return self._dense(x, weight, False, dtype)
@@ -136,9 +137,9 @@ class CudaKernels(KernelSet[ExpertGroups]):
             return first(), second()
         main = torch.cuda.current_stream()
         self._branch.wait_stream(main)
+        result = first()
         with torch.cuda.stream(self._branch):
-            result = first()
-        results = result, second()
+            results = result, second()
         main.wait_stream(self._branch)
         return results
 

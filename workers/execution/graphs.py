@@ -53,8 +53,11 @@ class Graphs:
         return hidden
 
     def capture(self, rows: int, key: Hashable, *, decoding: bool) -> None:
-        """Capture the step that attention has begun. One like it must have run before, to compile."""
-        if rows not in self._buckets[decoding]:
+        """Capture the step that attention has begun. One like it must have run before, to compile.
+
+        Smaller steps are padded to it only if it has the size of a bucket.
+        """
+        if rows not in self._buckets[decoding] and (decoding or rows <= _MIXED_BUCKETS[-1]):
             insort(self._buckets[decoding], rows)
         if (rows, key) not in self._graphs:
             self._graphs[rows, key] = self._record(self._token_ids[:rows])

@@ -17,6 +17,7 @@ from samebits.workers.execution.masks import apply_bits
 from samebits.workers.execution.runner import Runner
 from samebits.workers.execution.sampling import SCORED_ROWS
 from samebits.workers.messages import Request, Sampling
+from samebits.workers.parallel.overlap import splits
 from samebits.workers.scheduling.batch import Batch
 from samebits.workers.scheduling.scheduler import most_drafted
 from samebits.workers.scheduling.sequence import Sequence
@@ -55,7 +56,7 @@ def run_sizes(runner: Runner, *, capture: bool) -> None:
     """A step of each bucket, since kernels choose their tiles by size, and then the graphs."""
     capacity = runner.attention.capacity
     mixed = buckets(capacity, decoding=False)
-    batches = _of_each_bucket(capacity)
+    batches = _with_graphs(runner)
     # An expert's tile follows its share of the rows, so it can also change in steps too large for a graph.
     rows = mixed[-1]
     while (rows := 2 * rows) < capacity.tokens:
@@ -73,13 +74,18 @@ def run_sizes(runner: Runner, *, capture: bool) -> None:
 
 def capture_graphs(runner: Runner) -> None:
     """`run_sizes` must have compiled their kernels."""
-    _in_each_form(runner, _of_each_bucket(runner.attention.capacity), runner.capture)
+    _in_each_form(runner, _with_graphs(runner), runner.capture)
 
 
-def _of_each_bucket(capacity: Capacity) -> list[Batch]:
+def _with_graphs(runner: Runner) -> list[Batch]:
     """Largest first, so that the smaller graphs fit in the memory that it took."""
+    capacity, model = runner.attention.capacity, runner.model
     batches = [_decode(capacity, rows, _EVERYTHING) for rows in buckets(capacity, decoding=True)]
-    for rows in buckets(capacity, decoding=False):
+    mixed = set(buckets(capacity, decoding=False))
+    # In halves, each kernel is launched twice and a host may fall behind. Under load most such steps are full.
+    if model.tensor.overlap and splits(capacity.tokens, model.spec.hidden_size):
+        mixed.add(capacity.tokens)
+    for rows in mixed:
         batches.append(_prefill(capacity, rows, _EVERYTHING if rows <= SCORED_ROWS else _GREEDY))
     return sorted(batches, key=lambda batch: -len(batch.token_ids))
 

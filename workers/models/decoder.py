@@ -21,6 +21,7 @@ from samebits.workers.models.mlp_blocks import Experts, Mixture, Mlp, SpreadExpe
 from samebits.workers.models.reader import LoadedWeight
 from samebits.workers.models.spec import ModelSpec
 from samebits.workers.parallel.logits import Logits
+from samebits.workers.parallel.overlap import splits
 from samebits.workers.parallel.tensor import TensorParallel
 
 _GELU = Activation("gelu")
@@ -169,7 +170,7 @@ class Decoder:
         if self.per_layer:
             own = self._embed(self.per_layer[0], token_ids, math.sqrt(spec.per_layer_size))
             own = per_layer_inputs(kernels, spec, residual, own, *self.per_layer[1:])
-        if tensor.overlap and tensor.overlap.splits(residual):
+        if tensor.overlap and splits(*residual.shape):
             hidden = tensor.overlap.run(self._run_layers, attention, residual, own)
         else:
             hidden = self._run_layers(attention, residual, own)

@@ -39,12 +39,16 @@ class Experts:
     activation: Activation = SILU
 
     def __call__(self, kernels: DecoderKernels[Any], x: Tensor, expert_ids: Tensor) -> Tensor:
+        return self.begin(kernels, x, expert_ids)()
+
+    def begin(self, kernels: DecoderKernels[Any], x: Tensor, expert_ids: Tensor) -> Callable[[], Tensor]:
+        """Does what needs no other rank, and returns what does the rest."""
         groups = kernels.group(expert_ids, self.count)
         if self.activation.kind == "silu":
             inner = kernels.expert_gated_linear(x, self.gate_up, groups)
         else:
             inner = kernels.expert_activated_linear(x, self.gate_up, groups, self.activation)
-        return kernels.expert_linear(self.tensor.widen(inner), self.down, groups)
+        return lambda: kernels.expert_linear(self.tensor.widen(inner), self.down, groups)
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,36 +67,46 @@ class Mixture:
     router: Matrix
     router_bias: Tensor | None
     routing: Routing
-    experts: Callable[[DecoderKernels[Any], Tensor, Tensor], Tensor]
+    experts: "Experts | SpreadExperts"
     shared: Mlp | None
     shared_gate: Matrix | None = None
     norms: MixtureNorms | None = None
 
     def __call__(self, kernels: DecoderKernels[Any], x: Tensor) -> Tensor:
-        route = partial(self._route, kernels, x)
-        if self.shared:
-            (expert_ids, weights), shared = kernels.together(route, partial(self.shared, kernels, x))
-        else:
-            (expert_ids, weights), shared = route(), None
-        if self.norms:
-            x = kernels.norm(x, self.norms.gain, self.norms.epsilon)
-        if shared is not None and self.shared_gate:
-            gate = kernels.linear(x, self.shared_gate)
-            return kernels.gated_combine(self.experts(kernels, x, expert_ids), weights, shared, gate)
-        return kernels.combine(self.experts(kernels, x, expert_ids), weights, shared)
+        if self.shared is None:
+            weights, finish = self._begin(kernels, x)
+            return kernels.combine(finish(), weights, None)
+        if WAY == 0:
 
-    def _route(self, kernels: DecoderKernels[Any], x: Tensor) -> tuple[Tensor, Tensor]:
+            def route():
+                logits = kernels.linear(x, self.router, torch.float32)
+                return kernels.route(logits, self.routing, self.router_bias)
+
+            shared, (ids, weights) = kernels.together(partial(self.shared, kernels, x), route)
+            return kernels.combine(self.experts(kernels, x, ids), weights, shared)
+        (weights, finish), shared = kernels.together(
+            partial(self._begin, kernels, x), partial(self.shared, kernels, x)
+        )
+        if self.shared_gate:
+            gate = kernels.linear(x, self.shared_gate)
+            return kernels.gated_combine(finish(), weights, shared, gate)
+        return kernels.combine(finish(), weights, shared)
+
+    def _begin(self, kernels: DecoderKernels[Any], x: Tensor) -> tuple[Tensor, Callable[[], Tensor]]:
+        """The weights of the routed experts' outputs, and what gives those."""
         if (norms := self.norms) is None:
             logits = kernels.linear(x, self.router, torch.float32)
             expert_ids, weights = kernels.route(logits, self.routing, self.router_bias)
         else:
-            x = kernels.norm(x, norms.router_gain, norms.epsilon)
-            logits = kernels.linear(x, self.router, torch.float32) * norms.router_scale
-            expert_ids, weights = kernels.route(logits, self.routing, self.router_bias)
-            weights = weights * norms.expert_scales[expert_ids]
-        if isinstance(self.experts, SpreadExperts):
-            self.experts.exchange.expect(expert_ids)
-        return expert_ids, weights
+            logits = kernels.linear(
+                kernels.norm(x, norms.router_gain, norms.epsilon), self.router, torch.float32
+            )
+            expert_ids, weights = kernels.route(logits * norms.router_scale, self.routing, self.router_bias)
+            x, weights = kernels.norm(x, norms.gain, norms.epsilon), weights * norms.expert_scales[expert_ids]
+        return weights, self.experts.begin(kernels, x, expert_ids)
+
+
+WAY = 1
 
 
 @dataclass(frozen=True)
@@ -102,8 +116,8 @@ class SpreadExperts:
     here: Experts
     exchange: ExpertExchange
 
-    def __call__(self, kernels: DecoderKernels[Any], x: Tensor, expert_ids: Tensor) -> Tensor:
-        return self.exchange.dispatch(x, expert_ids, partial(self.here, kernels))
+    def begin(self, kernels: DecoderKernels[Any], x: Tensor, expert_ids: Tensor) -> Callable[[], Tensor]:
+        return self.exchange.prepare(x, expert_ids, partial(self.here, kernels))
 
 
 @dataclass(frozen=True)

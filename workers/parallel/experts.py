@@ -4,6 +4,7 @@ The home rank weights and adds the outputs in slot order, as a single rank would
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -76,7 +77,6 @@ class ExpertExchange:
         self._is_padding = torch.ones((max_rows, 1), dtype=torch.bool, device=device)
         self._home_tokens = 0
         self._padded = False
-        self._counts: _Counts | None = None
         self._stand_ins = None
         if isinstance(group, StandIns):
             self._stand_ins = StandInRouting(
@@ -91,7 +91,7 @@ class ExpertExchange:
         """Only `padded` steps can run in a graph. They need the same `rows` on every rank."""
         size = self._home_size(rows)
         self._home_tokens = min(max(tokens - self._replica.index * size, 0), size)
-        self._padded, self._counts = padded, None
+        self._padded = padded
         if padded:
             self._is_padding[:size].fill_(True)[: self._home_tokens].fill_(False)
         if self._stand_ins:
@@ -106,20 +106,15 @@ class ExpertExchange:
     def all_rows(self, home: Tensor, rows: int) -> Tensor:
         return self._replica.gather(home).flatten(0, 1)[:rows]
 
-    def expect(self, expert_ids: Tensor) -> None:
-        """May come before `dispatch`. Work queued in between keeps the device busy while the host plans."""
-        if not self._padded:
-            self._counts = self._count(expert_ids)
+    def prepare(self, home: Tensor, expert_ids: Tensor, experts: Experts) -> Callable[[], Tensor]:
+        """`dispatch` in two parts. Work queued in between keeps the device busy while the host plans."""
+        if self._padded:
+            return partial(self._dispatch_padded, home, expert_ids, experts)
+        return partial(self._dispatch_exact, home, expert_ids, experts, self._count(expert_ids))
 
     def dispatch(self, home: Tensor, expert_ids: Tensor, experts: Experts) -> Tensor:
         """The output of each slot's expert, wherever it is: [rows, slots, hidden]."""
-        return (self._dispatch_padded if self._padded else self._dispatch_exact)(home, expert_ids, experts)
-
-    def _home_size(self, rows: int) -> int:
-        return -(-rows // self._replica.size)
-
-    def _group_slots(self, rows: int) -> int:
-        return self._group.size * self._home_size(rows) * self._slots
+        return self.prepare(home, expert_ids, experts)()
 
     def _dispatch_padded(self, home: Tensor, expert_ids: Tensor, experts: Experts) -> Tensor:
         """Shapes cannot follow the routing, so every rank gets every row, with room to answer each slot."""
@@ -152,10 +147,10 @@ class ExpertExchange:
             copied.record()
         return _Counts(order, counts, on_host, copied)
 
-    def _dispatch_exact(self, home: Tensor, expert_ids: Tensor, experts: Experts) -> Tensor:
+    def _dispatch_exact(self, home: Tensor, expert_ids: Tensor, experts: Experts, counted: _Counts) -> Tensor:
         """One row for each slot. The host must know how many go where, so it waits for the counts."""
         group, (rows, slots) = self._group, expert_ids.shape
-        (order, counts, on_host, copied), self._counts = self._counts or self._count(expert_ids), None
+        order, counts, on_host, copied = counted
         counts_here = counts[:, self._firsts[group.index] : self._firsts[group.index + 1]].flatten()
         answers = home.new_empty((rows * slots, home.shape[1]))
         answers[len(order) :].zero_()

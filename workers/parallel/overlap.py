@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import partial
 
 import torch
-from torch import Tensor
+from torch import Tensor, bfloat16
 
 from samebits.kernels.attention.base import DecoderAttention, DeltaWeights, HeadNorms, LatentWeights
 
@@ -18,12 +18,13 @@ SPLIT_ABOVE_BYTES = 32 << 20
 Layers = Callable[[DecoderAttention, Tensor, Tensor | None], Tensor]
 
 
+def splits(rows: int, hidden_size: int) -> bool:
+    return rows > 1 and rows * hidden_size * bfloat16.itemsize > SPLIT_ABOVE_BYTES
+
+
 class Overlap:
     def __init__(self) -> None:
         self.give_way: Callable[[], None] | None = None  # set while the halves run
-
-    def splits(self, hidden: Tensor) -> bool:
-        return len(hidden) > 1 and hidden.nbytes > SPLIT_ABOVE_BYTES
 
     def run(self, layers: Layers, attention: DecoderAttention, x: Tensor, more: Tensor | None) -> Tensor:
         """`layers(attention, x, more)`. Every rank takes the same turns, so their collectives match."""

@@ -93,7 +93,9 @@ class Ranks:
     def kernels(self) -> KernelSet[Any]:
         if self.shard.partial_sums:
             return LeaderDraws(self.device, self.tensor.group)
-        return kernel_set(self.device, self._invariant)
+        kernels = kernel_set(self.device, self._invariant)
+        kernels.runs_ahead = self.tensor.group.size == 1 or self.tensor.symmetric_gather is not None
+        return kernels
 
     @property
     def all_reduce(self) -> AllReduce:

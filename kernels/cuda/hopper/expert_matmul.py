@@ -84,8 +84,7 @@ def _sums(rings: gl.tuple, first_turn: gl.tensor, steps: gl.tensor, FORM: gl.con
     for step in range(steps):
         turn = first_turn + step
         await_turn(filled, turn)
-        if FORM.way == 0:
-            hopper.fence_async_shared()
+        hopper.fence_async_shared()
         right = slot(rows, turn).reshape([FORM.rows, FORM.depth]).permute([1, 0])
         coming = hopper.warpgroup_mma(slot(tokens, turn), right, coming, is_async=True)
         coming = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(1, [coming]))
@@ -153,18 +152,12 @@ def _streamed_experts(
     )
 
 
-WAY = 0
-
-
 def stream_experts(
     x: Tensor, weight: Matrix, tile: Tile, gated: bool, groups: ExpertGroups, out: Tensor
 ) -> None:
     """The contiguous `x` has a row for each token or for each slot, of a multiple of the tile's depth."""
     slot_count, width = groups.ids.numel(), out.shape[-1]
     form, weights, _ = prepare(weight, tile, gated, groups.experts, gathered=False)
-    from dataclasses import replace
-
-    form = replace(form, way=WAY)
     launch(
         _streamed_experts,
         (min(groups.most_tiles(tile.tokens) * ceil_div(width, form.outputs), hardware().processors),),

@@ -47,7 +47,6 @@ from samebits.kernels.cuda.paged_attention import (
     merge_factors,
 )
 
-WAY = 0
 _STAGES = gl.constexpr(2)
 # What the scorer hands over for each lane with a tile. The last three are set where a chunk or a job ends.
 _FADE, _STATE_FACTOR, _CHUNK_FACTOR, _SCALE, _FACTORS = map(gl.constexpr, range(5))
@@ -104,26 +103,18 @@ def _factor(factors: Shared, turn: gl.tensor, WHICH: gl.constexpr) -> Shared:
 
 
 @gluon.jit
-def _scores(
-    query_ring: gl.tuple, key_ring: gl.tuple, gate: Shared, turn: gl.tensor, CONFIG: gl.constexpr
-) -> gl.tensor:
+def _scores(query_ring: gl.tuple, key_ring: gl.tuple, turn: gl.tensor, CONFIG: gl.constexpr) -> gl.tensor:
     STRIPS: gl.constexpr = _strip_count(CONFIG.size)
     WIDTH: gl.constexpr = _strip_width(CONFIG.size)
     coming = gl.zeros([LANES, TILE], gl.float32, sums_layout(LANES, TILE, 4))
     for strip in gl.static_range(STRIPS):
         piece = turn * STRIPS + strip
         await_turn(key_ring[2], piece)
-        if CONFIG.way % 4 == 1 and strip == STRIPS - 1:
-            mbarrier.arrive(slot(gate, turn))
         query, keys = query_ring[0].index(0).slice(strip * WIDTH, WIDTH, 1), slot(key_ring[0], piece)
         coming = hopper.warpgroup_mma(query, keys.permute([1, 0]), coming, use_acc=strip > 0, is_async=True)
     query, keys = query_ring[1].index(0), slot(key_ring[1], turn)
     coming = hopper.warpgroup_mma(query, keys.permute([1, 0]), coming, is_async=True)
-    if CONFIG.way % 4 == 2:
-        mbarrier.arrive(slot(gate, turn))
     scores = hopper.warpgroup_mma_wait(0, [coming])
-    if CONFIG.way % 4 == 3:
-        mbarrier.arrive(slot(gate, turn))
     return scores
 
 
@@ -136,7 +127,7 @@ def _score(
     ones: Shared,
     CONFIG: gl.constexpr,
 ) -> None:
-    factors, weighed, gate = handover
+    factors, weighed = handover
     scored: gl.constexpr = sums_layout(LANES, TILE, 4)
     counted: gl.constexpr = sums_layout(LANES, ONES, 4)
     lowest = gl.full([LANES], LOWEST, gl.float32, gl.SliceLayout(1, scored))
@@ -148,7 +139,7 @@ def _score(
         state_top, state_totals, top, totals = lowest, no_totals, lowest, no_totals
         await_turn(query_ring[2], deal)
         for tile in range(tiles):
-            scores = _scores(query_ring, key_ring, gate, turn, CONFIG)
+            scores = _scores(query_ring, key_ring, turn, CONFIG)
             last = tile == tiles - 1
             if last:
                 announce(query_ring[3], deal)
@@ -167,9 +158,8 @@ def _score(
                 state_totals = state_totals * by_lane(a, totals) + totals * by_lane(b, totals)
                 _factor(factors, turn, _STATE_FACTOR).store(a)
                 _factor(factors, turn, _CHUNK_FACTOR).store(b)
-                _factor(factors, turn, _SCALE).store(
-                    gl.where(last, gl.div_rn(1.0, gl.max(state_totals, 1)), 1.0)
-                )
+                if last:
+                    _factor(factors, turn, _SCALE).store(gl.div_rn(1.0, gl.max(state_totals, 1)))
                 announce(weighed, turn)
                 top, totals = lowest, no_totals
             turn += 1
@@ -181,26 +171,11 @@ def _lane_factors(factors: Shared, turn: gl.tensor, WHICH: gl.constexpr, like: g
 
 
 @gluon.jit
-def _now(x: gl.tensor) -> gl.tensor:
-    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [x], gl.float32, is_pure=False, pack=1)
-
-
-@gluon.jit
-def _add_values(
-    sums: gl.tuple,
-    key_ring: gl.tuple,
-    factors: Shared,
-    scored: Shared,
-    gated: gl.tensor,
-    turn: gl.tensor,
-    CONFIG: gl.constexpr,
-) -> gl.tuple:
+def _add_values(sums: gl.tuple, key_ring: gl.tuple, factors: Shared, turn: gl.tensor) -> gl.tuple:
     """Frees each strip but the last as soon as it has been read."""
     fade = _lane_factors(factors, turn, _FADE, sums[0])
     weights = slot(key_ring[1], turn).load(gl.DotOperandLayout(0, sums[0].type.layout, 2))
-    faded = [_now(strip * fade) for strip in sums]
-    if CONFIG.way % 4:
-        await_turn(scored, turn + 1, gated)
+    faded = [strip * fade for strip in sums]
     coming: gl.tuple = (weights,)
     for strip in gl.static_range(len(sums)):
         values = slot(key_ring[0], turn * len(sums) + strip)
@@ -219,33 +194,24 @@ def _strip_places(WIDTH: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def _merge(sums: gl.tuple, state: gl.tensor, begun: gl.tensor, factors: gl.tuple) -> None:
-    state += _strip_places(sums[0].shape[1], gl.constexpr(sums[0].type.layout))
-    size: gl.constexpr = LANES * sums[0].shape[1]
+def _merge(sums: gl.tuple, state: gl.tensor, begun: gl.tensor, factors: gl.tuple, ends: gl.tuple) -> None:
+    """With a job's last chunk, the result goes to the output in place of the state."""
+    WIDTH: gl.constexpr = sums[0].shape[1]
+    LAYOUT: gl.constexpr = sums[0].type.layout
+    last, out, lane_count = ends
+    state += _strip_places(WIDTH, LAYOUT)
+    lanes = row_numbers(LANES, LAYOUT)
+    out += lanes * (len(sums) * WIDTH) + column_numbers(WIDTH, LAYOUT)
     earlier: gl.tuple = (gl.load(state, begun, 0.0, cache_modifier=".cg"),)
     for strip in gl.static_range(len(sums)):
         merged = earlier[strip] * factors[0] + sums[strip] * factors[1]
-        gl.store(state + strip * size, merged * factors[2], cache_modifier=".cg")
+        if last:
+            gl.store(out + strip * WIDTH, (merged * factors[2]).to(gl.bfloat16), lanes < lane_count)
+        else:
+            gl.store(state + strip * LANES * WIDTH, merged, cache_modifier=".cg")
         # Each strip that is done leaves registers for loading two more.
         for ahead in gl.static_range(2 * strip + 1, min(2 * strip + 3, len(sums))):
-            earlier += (gl.load(state + ahead * size, begun, 0.0, cache_modifier=".cg"),)
-
-
-@gluon.jit
-def _copy_out(state: gl.tensor, out: gl.tensor, lane_count: gl.tensor, CONFIG: gl.constexpr) -> None:
-    layout: gl.constexpr = gl.BlockedLayout([1, 8], [8, 4], [8, 1], [1, 0])
-    width: gl.constexpr = _strip_width(CONFIG.size)
-    lanes = row_numbers(LANES, layout)
-    out += lanes * CONFIG.size + column_numbers(width, layout)
-    tl.debug_barrier()  # other threads wrote the state
-    strips: gl.tuple = ()
-    for strip in gl.static_range(CONFIG.size // width):
-        strips += (
-            gl.load(state + strip * LANES * width + _strip_places(width, layout), cache_modifier=".cg"),
-        )
-    for strip in gl.static_range(CONFIG.size // width):
-        gl.store(out + strip * width, strips[strip].to(gl.bfloat16), lanes < lane_count)
-    tl.debug_barrier()
+            earlier += (gl.load(state + ahead * LANES * WIDTH, begun, 0.0, cache_modifier=".cg"),)
 
 
 @gluon.jit
@@ -257,7 +223,7 @@ def _mix(
     out: gl.tensor,
     CONFIG: gl.constexpr,
 ) -> None:
-    factors, weighed, scored = handover
+    factors, weighed = handover
     width: gl.constexpr = _strip_width(CONFIG.size)
     no_sums = gl.zeros([LANES, width], gl.float32, sums_layout(LANES, width, 8))
     state = states + gl.program_id(0) * (LANES * CONFIG.size)
@@ -269,23 +235,15 @@ def _mix(
             count = gl.minimum(tiles - start, CHUNK_TILES)
             for tile in range(count):
                 await_turn(weighed, turn + tile)
-                sums = _add_values(
-                    sums,
-                    key_ring,
-                    factors,
-                    scored,
-                    (tile < count - 1) if CONFIG.way & 4 else (start + tile < tiles - 1),
-                    turn + tile,
-                    CONFIG,
-                )
+                sums = _add_values(sums, key_ring, factors, turn + tile)
                 announce(key_ring[3], (turn + tile + 1) * len(sums) - 1, tile < count - 1)
             turn += count
             a = _lane_factors(factors, turn - 1, _STATE_FACTOR, no_sums)
             b = _lane_factors(factors, turn - 1, _CHUNK_FACTOR, no_sums)
             scale = _lane_factors(factors, turn - 1, _SCALE, no_sums)
             announce(key_ring[3], turn * len(sums) - 1)
-            _merge(sums, state, start > 0, (a, b, scale))
-        _copy_out(state, out + first_lane.to(gl.int64) * CONFIG.size, lane_count, CONFIG)
+            ends = start + count == tiles, out + first_lane.to(gl.int64) * CONFIG.size, lane_count
+            _merge(sums, state, start > 0, (a, b, scale), ends)
 
 
 @gluon.jit
@@ -316,12 +274,12 @@ def _prefill_latents(
     handover = (
         gl.allocate_shared_memory(gl.float32, [_STAGES * _FACTORS, LANES], plain),
         barriers(_STAGES, 1),
-        barriers(4, 1),
     )
     hopper.fence_async_shared()
     follow_previous()
     gl.warp_specialize(
         [
+            # The first needs no registers for its arguments, and this one has the fewest to spare.
             (_mix, (jobs, key_ring, handover, states, out, CONFIG)),
             (_score, (jobs, query_ring, key_ring, handover, ones, CONFIG)),
             (_fetch, (asked, cache, jobs, query_ring, key_ring, CONFIG)),
@@ -344,7 +302,6 @@ def prefill_latents(
     assert states.numel() >= programs * config.lanes * config.size
     asked = [describe(part.flatten(0, 1), [config.lanes, part.shape[-1]]) for part in queries]
     tiles = [describe(cache, [KEY_TILE, width]) for width in (_strip_width(config.size), config.extra)]
-    config = replace(config, way=WAY)
     launch(
         _prefill_latents,
         (programs,),

@@ -10,6 +10,7 @@ from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from samebits.kernels.cuda.hopper.chains import Guards, sum_by_warps, sum_in_group
@@ -21,6 +22,7 @@ from samebits.kernels.cuda.hopper.pipeline import (
     barriers,
     buffers,
     column_numbers,
+    load_async,
     load_box,
     row_numbers,
     slot,
@@ -55,6 +57,7 @@ _WIDENING_WARPS = 4  # a program starts with these, also where it has nothing to
 _WIDENING_REGISTERS = 72
 _MULTIPLYING_REGISTERS = {8: 88, 16: 104, 32: 168}  # by the tile's tokens
 _GROUP_REGISTERS = 128
+_SCALE_STAGES = gl.constexpr(4)  # a step is over sooner than the L2 cache answers
 _SWIZZLED = 64  # a buffer holds so many columns of all its rows, and then the next
 
 
@@ -84,6 +87,19 @@ def _fetch_weights(weights: Operand, stored: Guards) -> None:
 
 
 @gluon.jit
+def _ask_scales(
+    starts: gl.tensor,
+    columns: gl.tensor,
+    blocks: gl.tensor,
+    ring: Shared,
+    step: gl.tensor,
+    FORM: gl.constexpr,
+) -> None:
+    load_async(slot(ring, step), starts + gl.minimum((step * FORM.depth + columns) // FP8_BLOCK, blocks - 1))
+    async_copy.commit_group()
+
+
+@gluon.jit
 def _widen(
     weights: Operand, scales: gl.tensor, wide: Shared, ready: Guards, stored: Guards, FORM: gl.constexpr
 ) -> None:
@@ -94,15 +110,22 @@ def _widen(
             [1, 1, RUN], [FORM.rows, 32 // FORM.rows, 1], [1, 4, 1], [0, 1, 2]
         )
         ROWS: gl.constexpr = gl.BlockedLayout([1, RUN], [FORM.rows, 32 // FORM.rows], [1, 4], [0, 1])
+        SCALES: gl.constexpr = gl.BlockedLayout([1, 1], [FORM.rows, 32 // FORM.rows], [1, 4], [0, 1])
         source, raw, matrix, first_output = weights
-        blocks, lanes = gl.cdiv(source.shape[2], FP8_BLOCK), row_numbers(FORM.rows, gl.SliceLayout(2, RUNS))
+        blocks, lanes = gl.cdiv(source.shape[2], FP8_BLOCK), row_numbers(FORM.rows, SCALES)
         scales += weight_rows(lanes, matrix, first_output, source.shape[1], FORM) * blocks
-        block = column_numbers(FORM.depth // RUN, gl.SliceLayout(2, RUNS)) * RUN // FP8_BLOCK
-        factors = gl.load(scales + gl.minimum(block, blocks - 1))
+        columns = column_numbers(FORM.depth // RUN, SCALES) * RUN
+        ring = gl.allocate_shared_memory(
+            gl.float32,
+            [_SCALE_STAGES, FORM.rows, FORM.depth // RUN],
+            gl.SwizzledSharedLayout(1, 1, 1, [0, 1]),
+        )
+        for step in range(_SCALE_STAGES):
+            _ask_scales(scales, columns, blocks, ring, step, FORM)
         for step in range(step_count(weights)):
-            block += FORM.depth // FP8_BLOCK
-            next_factors = gl.load(scales + gl.minimum(block, blocks - 1))
+            async_copy.wait_group(_SCALE_STAGES - 1)
             await_turn(stored[0], step)
+            factors = slot(ring, step).load(gl.SliceLayout(2, RUNS))
             bits = slot(raw, step).reshape([FORM.rows, FORM.depth]).load(ROWS)
             runs = gl.convert_layout(
                 bits.reshape([FORM.rows, FORM.depth // RUN, RUN]), RUNS, assert_trivial=True
@@ -113,7 +136,8 @@ def _widen(
                 hopper.fence_async_shared()
             announce(ready[0], step)
             mbarrier.arrive(slot(stored[1], step))
-            factors = next_factors
+            _ask_scales(scales, columns, blocks, ring, step + _SCALE_STAGES, FORM)
+        async_copy.wait_group(0)
 
 
 @gluon.jit
@@ -154,6 +178,7 @@ def _by_warps(
     scale: gl.tensor,
     out: gl.tensor,
     width: gl.tensor,
+    STAGES: gl.constexpr,
     FOLDED: gl.constexpr,
     REGISTERS: gl.constexpr,
     START: gl.constexpr,
@@ -161,19 +186,19 @@ def _by_warps(
 ) -> None:
     """With `ids`, each slot has its own programs, and only the first of their tokens is the slot's.
 
-    START is the form as the first warps see it.
+    START is the form as the first warps see it. STAGES counts the buffers of the weights as they are stored.
     """
     place, first_output, head = gl.program_id(0), gl.program_id(1) * FORM.outputs, gl.program_id(2)
     first_token = place * FORM.tokens if ids is None else place // slots_per_input
     inputs = x, input_buffers(x, FORM), None if FORM.gathered else head, first_token
-    rows, ready = buffers(weight, FORM.stages), (barriers(FORM.stages, 2), barriers(FORM.stages, 1))
+    rows, ready = buffers(weight, STAGES), (barriers(FORM.stages, 2), barriers(FORM.stages, 1))
     if scales is None:
         wide, stored = rows, ready
     else:
         wide = gl.allocate_shared_memory(
             gl.bfloat16, [FORM.stages, FORM.rows, FORM.depth], gl.NVMMASharedLayout(128, 16)
         )
-        stored = barriers(FORM.stages, 1), barriers(FORM.stages, 1)
+        stored = barriers(STAGES, 1), barriers(STAGES, 1)
     hopper.fence_async_shared()
     matrix = head
     if ids is not None:
@@ -193,7 +218,7 @@ def _by_warps(
         else:
             fill(weights, stored[0], 0)
             prefetch_weights(values, weights, piece, START)
-        if (eager != 0) | (step_count(weights) <= FORM.stages):
+        if (eager != 0) | (step_count(weights) <= STAGES):
             admit_next()
         gl.warp_specialize(
             [
@@ -224,7 +249,9 @@ def multiply_by_warps(
     # A guess of the expert fills no buffers, so its prefetch starts at the first column.
     at_start = replace(tile, warps=_WIDENING_WARPS, stages=tile.stages if ids is None else 0)
     start, weights, piece = prepare(weight, at_start, gated, matrices, gathered)
-    form = replace(start, warps=tile.warps, stages=tile.stages)
+    # Only the weights as they are stored must wait for memory, so the widened ones need few buffers.
+    stages = tile.stages if weight.scales is None else min(tile.stages, 3 if tile.depth < 512 else 2)
+    form = replace(start, warps=tile.warps, stages=stages)
     folded = x.ndim == 2 and x.shape[1] % _SWIZZLED == 0
     if folded:
         box = [tile.depth // _SWIZZLED, tile.tokens, _SWIZZLED]
@@ -239,7 +266,7 @@ def multiply_by_warps(
         (places, ceil_div(width, form.outputs), heads),
         *(source, *weights, piece, pause_for(tile, weight, matrices), int(tile.eager)),
         *(ids, 0 if ids is None else ids.numel() // len(x), weight.bias, scale, out, width),
-        *(folded, registers, Constants(start), Constants(form)),
+        *(tile.stages, folded, registers, Constants(start), Constants(form)),
         num_warps=_WIDENING_WARPS,
         maxnreg=ceil_div(sum(groups), 8 * len(groups)) * 8,
     )
