@@ -64,11 +64,6 @@ _STREAMED_SWAPPED = {
 }
 # With a warp that fetches. A group has four warps.
 _FETCHED = {
-    (16, 32): [(256, 4, 3), (256, 4, 4), (256, 4, 6), (512, 4, 3)],
-    (16, 64): [(256, 8, 3)],
-    (32, 32): [(256, 4, 4)],
-}
-_FETCHED_SWAPPED = {
     (8, 64): [(128, 4, 6), (128, 4, 10)],
     (8, 192): [(128, 12, 4)],
     (16, 64): [(128, 4, 6)],
@@ -139,7 +134,7 @@ _ALL = [
     *dict.fromkeys(_NARROW + _WIDENING),
     *(
         replace(tile, tma=True, streamed=True, groups=tile.warps // 4)
-        for tile in _tiles(_FETCHED) + _tiles(_FETCHED_SWAPPED, swapped=True)
+        for tile in _tiles(_FETCHED, swapped=True)
     ),
 ]
 

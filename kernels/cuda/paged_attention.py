@@ -34,7 +34,6 @@ class AttentionConfig:
     block_size: int
     by_tma: bool
     window: int
-    way: int = 0
 
     @property
     def padded_size(self) -> int:
@@ -47,7 +46,7 @@ class AttentionConfig:
     @property
     def merged_at_once(self) -> int:
         """How many partial states are loaded together. They must fit in the registers."""
-        return self.way or max(min(16384 // (self.lanes * self.padded_size), 4), 1)
+        return max(min(16384 // (self.lanes * self.padded_size), 4), 1)
 
     @property
     def block_rows(self) -> int:

@@ -72,7 +72,7 @@ def unsorted_tile(
 def _in_top_groups(
     merits: tl.tensor, EXPERTS: tl.constexpr, ROUTING: tl.constexpr, PADDED_GROUPS: tl.constexpr
 ) -> tl.tensor:
-    UNPADDED: tl.constexpr = EXPERTS == merits.shape[0]
+    UNPADDED: tl.constexpr = merits.shape[0] == EXPERTS
     groups = tl.arange(0, PADDED_GROUPS)
     if UNPADDED:  # then a group's row need hold only its own experts
         table = tl.reshape(merits, (PADDED_GROUPS, EXPERTS // PADDED_GROUPS))

@@ -4,6 +4,7 @@
 """
 
 import json
+import subprocess
 import sys
 from pathlib import Path
 
@@ -52,6 +53,22 @@ def careless_divide(x):
     tl.store(x, 3.0 / tl.load(x))
 
 
+def launch_rare_tiles():
+    """The table has these only for shapes that would take the interpreter too long."""
+    from tests.support import kernel_cases
+    from tests.support.one_tile import IN_GROUP, LARGE_EXPERTS, OneTile
+
+    kernel_cases.linear(OneTile(IN_GROUP, "cpu"), tokens=1, rows=16, columns=1024, fp8=True)
+    kernel_cases.experts(OneTile(LARGE_EXPERTS, "cpu"), tokens=150)
+
+
+def disassembled(kernel, folder):
+    (path := folder / "kernel.cubin").write_bytes(kernel.asm["cubin"])
+    sass = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, "-c", path], text=True)
+    path.unlink()
+    return sass
+
+
 def main(capability, folder, portable):
     from samebits.kernels.cuda.kernels import CudaKernels
     from samebits.kernels.cuda.launch import Hardware
@@ -65,9 +82,12 @@ def main(capability, folder, portable):
         case(CudaKernels(torch.device("cpu")))
     # No case has this one, since it needs the peers' memory.
     write(torch.zeros(2, 3, 4), torch.zeros(2, 3).int(), torch.zeros(2).long(), 0, 0, 16)
+    launch_rare_tiles()
     careless_divide[(1,)](torch.ones(1))
     for key, kernel in compiled.items():
         summary = {"name": kernel.name, "shared": kernel.metadata.shared, "ptx": kernel.asm["ptx"]}
+        if capability == 90 and ("wgmma" in summary["ptx"] or "mbarrier" in summary["ptx"]):
+            summary["sass"] = disassembled(kernel, folder)
         (folder / f"{key}.json").write_text(json.dumps(summary))
 
 

@@ -82,7 +82,7 @@ def _with_graphs(runner: Runner) -> list[Batch]:
     capacity, model = runner.attention.capacity, runner.model
     batches = [_decode(capacity, rows, _EVERYTHING) for rows in buckets(capacity, decoding=True)]
     mixed = set(buckets(capacity, decoding=False))
-    # In halves, each kernel is launched twice and a host may fall behind. Under load most such steps are full.
+    # In halves, each kernel is launched twice and the host may lag. Under load most such steps are full.
     if model.tensor.overlap and splits(capacity.tokens, model.spec.hidden_size):
         mixed.add(capacity.tokens)
     for rows in mixed:

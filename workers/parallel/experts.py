@@ -116,6 +116,12 @@ class ExpertExchange:
         """The output of each slot's expert, wherever it is: [rows, slots, hidden]."""
         return self.prepare(home, expert_ids, experts)()
 
+    def _home_size(self, rows: int) -> int:
+        return -(-rows // self._replica.size)
+
+    def _group_slots(self, rows: int) -> int:
+        return self._group.size * self._home_size(rows) * self._slots
+
     def _dispatch_padded(self, home: Tensor, expert_ids: Tensor, experts: Experts) -> Tensor:
         """Shapes cannot follow the routing, so every rank gets every row, with room to answer each slot."""
         rows, slots = expert_ids.shape

@@ -4,7 +4,6 @@ Widening keeps a warp busy, so it should not also have to fetch. And the groups 
 so one widens while another's product runs.
 """
 
-from dataclasses import replace
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -36,7 +35,6 @@ from samebits.kernels.cuda.hopper.streaming import (
     prefetch_weights,
     prepare,
     step_count,
-    step_in_warps,
     step_operands,
     widen,
 )
@@ -45,7 +43,6 @@ from samebits.kernels.cuda.tiles import Tile
 from samebits.kernels.cuda.weights import FP8_BLOCK
 from samebits.kernels.interface import Matrix
 
-WAY = 16
 _REGISTERS = 512  # that one thread of each warp group have between them
 
 
@@ -58,12 +55,6 @@ def _fetch(inputs: Operand, weights: gl.tuple, filled: Shared, freed: Shared) ->
             ask(weights[group], filled, step, step)
         ask(inputs, filled, step, step)
     admit_next()
-
-
-@gluon.constexpr_function
-def _steps_of_scales(height: int, depth: int) -> int:
-    """Scales are loaded for so many steps at once, since one step is over before the L2 cache answers."""
-    return (1024 if height < 64 else 512) // depth
 
 
 @gluon.jit
@@ -79,18 +70,20 @@ def _multiply(
     scales: gl.tensor,
     ring: gl.tuple,
     ends: gl.tuple,
-    ALONE: gl.constexpr,
+    GROUPS: gl.constexpr,
     FORM: gl.constexpr,
 ) -> None:
-    """A warp group that is ALONE widens the next step while its own product runs."""
+    """A group that is alone widens the next step while its own product runs."""
     inputs, weights = operands
     filled, freed = ring
-    STEPS: gl.constexpr = 2 if FORM.way else _steps_of_scales(FORM.shape[0], FORM.depth)
-    sums = gl.zeros(
-        FORM.shape, gl.float32, sums_layout(FORM.shape[0], 128 if FORM.way else FORM.shape[1], FORM.warps)
-    )
+    # Three groups' sums of 256 tokens leave registers for one narrow instruction's operand, and little else.
+    CROWDED: gl.constexpr = GROUPS * FORM.tokens > 512
+    # Scales are loaded for so many steps at once, since one step is over before the L2 cache answers.
+    STEPS: gl.constexpr = (FP8_BLOCK if CROWDED else 512) // FORM.depth
+    SUMS: gl.constexpr = sums_layout(FORM.rows, 128 if CROWDED else FORM.tokens, FORM.warps)
+    sums = gl.zeros(FORM.shape, gl.float32, SUMS)
     factors, steps = load_scales(scales, weights, 0, sums, STEPS, FORM), step_count(weights)
-    if ALONE and FORM.shape[0] >= 64:
+    if GROUPS == 1:
         await_turn(filled, 0)
         rows = _widened(weights, 0, factors[0], FORM)
     for first in range(0, steps, STEPS):
@@ -99,10 +92,7 @@ def _multiply(
             if first + i < steps:
                 step = first + i
                 both = step_operands(inputs, weights, step, FORM)
-                if FORM.shape[0] < 64:
-                    await_turn(filled, step)
-                    sums = step_in_warps(both, known[i * FORM.depth // FP8_BLOCK :], sums, FORM)
-                elif ALONE:
+                if GROUPS == 1:
                     # ptxas guards a product's registers only if no loop goes round before its wait.
                     coming = hopper.warpgroup_mma(rows, both[1], sums, is_async=True)
                     await_turn(filled, step + 1, step + 1 < steps)
@@ -110,12 +100,12 @@ def _multiply(
                     # This returns at once, and keeps ptxas from moving the next wait up.
                     await_turn(filled, step)
                     sums = hopper.warpgroup_mma_wait(0, [coming])
-                elif FORM.way:
+                elif CROWDED:
                     await_turn(filled, step)
                     factor = known[i * FORM.depth // FP8_BLOCK]
-                    for at in gl.static_range(0, FORM.depth, FORM.way):
-                        bits = both[0].slice(at, FORM.way, 1).load(gl.constexpr(factor.type.layout))
-                        sums = hopper.warpgroup_mma(widen(bits, factor), both[1].slice(at, FORM.way, 0), sums)
+                    for at in gl.static_range(0, FORM.depth, 16):
+                        bits = both[0].slice(at, 16, 1).load(gl.constexpr(factor.type.layout))
+                        sums = hopper.warpgroup_mma(widen(bits, factor), both[1].slice(at, 16, 0), sums)
                 else:
                     await_turn(filled, step)
                     own = _widened(weights, step, known[i * FORM.depth // FP8_BLOCK], FORM)
@@ -153,14 +143,11 @@ def _streamed_fp8(
     if step_count(inputs) <= FORM.stages:
         admit_next()
     wait_for_previous()
-    ring = filled, freed
+    ring, ends = (filled, freed), (bias, None, out, width)
     if GROUPS == 1:
         gl.warp_specialize(
             [
-                (
-                    _multiply,
-                    ((inputs, weights[0]), scales, ring, (bias, None, out, width), GROUPS == 1, FORM),
-                ),
+                (_multiply, ((inputs, weights[0]), scales, ring, ends, GROUPS, FORM)),
                 (_fetch, (inputs, weights, filled, freed)),
             ],
             [1],
@@ -169,14 +156,8 @@ def _streamed_fp8(
     elif GROUPS == 2:
         gl.warp_specialize(
             [
-                (
-                    _multiply,
-                    ((inputs, weights[0]), scales, ring, (bias, None, out, width), GROUPS == 1, FORM),
-                ),
-                (
-                    _multiply,
-                    ((inputs, weights[1]), scales, ring, (bias, None, out, width), GROUPS == 1, FORM),
-                ),
+                (_multiply, ((inputs, weights[0]), scales, ring, ends, GROUPS, FORM)),
+                (_multiply, ((inputs, weights[1]), scales, ring, ends, GROUPS, FORM)),
                 (_fetch, (inputs, weights, filled, freed)),
             ],
             [FORM.warps, 1],
@@ -185,18 +166,9 @@ def _streamed_fp8(
     else:
         gl.warp_specialize(
             [
-                (
-                    _multiply,
-                    ((inputs, weights[0]), scales, ring, (bias, None, out, width), GROUPS == 1, FORM),
-                ),
-                (
-                    _multiply,
-                    ((inputs, weights[1]), scales, ring, (bias, None, out, width), GROUPS == 1, FORM),
-                ),
-                (
-                    _multiply,
-                    ((inputs, weights[2]), scales, ring, (bias, None, out, width), GROUPS == 1, FORM),
-                ),
+                (_multiply, ((inputs, weights[0]), scales, ring, ends, GROUPS, FORM)),
+                (_multiply, ((inputs, weights[1]), scales, ring, ends, GROUPS, FORM)),
+                (_multiply, ((inputs, weights[2]), scales, ring, ends, GROUPS, FORM)),
                 (_fetch, (inputs, weights, filled, freed)),
             ],
             [FORM.warps, FORM.warps, 1],
@@ -206,13 +178,11 @@ def _streamed_fp8(
 
 def stream_fp8(x: Tensor, weight: Matrix, tile: Tile, gated: bool, out: Tensor) -> None:
     form, weights, piece = prepare(weight, tile, gated, 1, gathered=x.ndim == 3)
-    width, warp_groups = out.shape[-1], tile.warps // 4
+    width = out.shape[-1]
     sums = tile.tokens * tile.rows // (32 * tile.warps)
-    if sums * warp_groups > 256:
-        form = replace(form, way=WAY)
     wanted = sums + (104 if tile.tokens > 32 else 80)
-    at_launch = min(wanted, _REGISTERS // (warp_groups + 1)) // 8 * 8
-    registers = at_launch + (at_launch - FETCHER_REGISTERS.value) // warp_groups // 8 * 8
+    at_launch = min(wanted, _REGISTERS // (tile.groups + 1)) // 8 * 8
+    registers = at_launch + (at_launch - FETCHER_REGISTERS.value) // tile.groups // 8 * 8
     launch(
         _streamed_fp8,
         (ceil_div(len(x), form.tokens), ceil_div(width, form.outputs * tile.groups)),

@@ -4,7 +4,6 @@ A job's 64 lanes of sums fill half of the registers, so its chunks are merged th
 weights take the place of its rotated keys in shared memory.
 """
 
-from dataclasses import replace
 import triton.language as tl
 from torch import Tensor
 from triton.experimental import gluon
@@ -65,7 +64,7 @@ def _strip_count(size: int) -> int:
 
 @gluon.jit
 def _ask(sources: gl.tuple, row: gl.tensor, COLUMN: gl.constexpr, ring: gl.tuple, turn: gl.tensor) -> None:
-    """For 64 rows of a wide part, in strips. The rotated part, which starts at COLUMN, comes with the last."""
+    """For 64 rows of a wide part, in strips. The last brings the rotated part, which starts at COLUMN."""
     wide, rotated, filled, freed = ring
     STRIPS: gl.constexpr = wide.shape[0] // rotated.shape[0]
     for strip in gl.static_range(STRIPS):
@@ -114,8 +113,7 @@ def _scores(query_ring: gl.tuple, key_ring: gl.tuple, turn: gl.tensor, CONFIG: g
         coming = hopper.warpgroup_mma(query, keys.permute([1, 0]), coming, use_acc=strip > 0, is_async=True)
     query, keys = query_ring[1].index(0), slot(key_ring[1], turn)
     coming = hopper.warpgroup_mma(query, keys.permute([1, 0]), coming, is_async=True)
-    scores = hopper.warpgroup_mma_wait(0, [coming])
-    return scores
+    return hopper.warpgroup_mma_wait(0, [coming])
 
 
 @gluon.jit

@@ -34,13 +34,14 @@ from samebits.kernels.cuda.hopper.streaming import (
     prepare,
     start_early,
     step_count,
-    step_in_warps,
     step_operands,
     store_tile,
     thread_numbers,
+    widen,
 )
 from samebits.kernels.cuda.launch import Constants, admit_next, ceil_div, launch, wait_for_previous
 from samebits.kernels.cuda.tiles import Tile
+from samebits.kernels.cuda.weights import FP8_BLOCK
 from samebits.kernels.interface import Matrix
 
 
@@ -79,6 +80,21 @@ def _multiply_in_groups(
 
 
 @gluon.jit
+def _step_in_warps(operands: gl.tuple, factors: gl.tuple, sums: gl.tensor, FORM: gl.constexpr) -> gl.tensor:
+    """Each warp takes 8 or 16 rows through its registers. That spreads a low matrix over more processors."""
+    for at in gl.static_range(0, FORM.depth, FP8_BLOCK):
+        left = operands[0].slice(at, FP8_BLOCK, 1).load(gl.DotOperandLayout(0, sums.type.layout, 2))
+        right = operands[1].slice(at, FP8_BLOCK, 0).load(gl.DotOperandLayout(1, sums.type.layout, 2))
+        if len(factors) == 0:
+            sums = hopper.mma_v2(left, right, sums)
+        elif FORM.swapped:
+            sums = hopper.mma_v2(widen(left, factors[at // FP8_BLOCK]), right, sums)
+        else:
+            sums = hopper.mma_v2(left, widen(right, factors[at // FP8_BLOCK]), sums)
+    return sums
+
+
+@gluon.jit
 def _multiply_in_warps(
     inputs: Operand,
     weights: Operand,
@@ -92,7 +108,7 @@ def _multiply_in_warps(
     for step in range(step_count(weights)):
         next_factors = load_scales(scales, weights, step + 1, sums, 1, FORM)
         await_turn(filled, first_turn + step)
-        sums = step_in_warps(step_operands(inputs, weights, first_turn + step, FORM), factors, sums, FORM)
+        sums = _step_in_warps(step_operands(inputs, weights, first_turn + step, FORM), factors, sums, FORM)
         _refill(inputs, weights, filled, step + FORM.stages, first_turn)
         factors = next_factors
     return sums

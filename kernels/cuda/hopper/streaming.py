@@ -6,7 +6,6 @@ from typing import TypeAlias
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.language.extra.cuda import globaltimer
 
@@ -43,7 +42,6 @@ class Form:
     swapped: bool
     parts: int  # 2 with a gate, else 1
     gathered: bool  # the input is
-    way: int = 0
 
     @property
     def outputs(self) -> int:
@@ -194,21 +192,6 @@ def widen(bits: gl.tensor, factors: gl.tensor) -> gl.tensor:
 def computed_now(wide: gl.tensor) -> gl.tensor:
     """A copy of bf16, which keeps the compiler from putting its computation off until it is used."""
     return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [wide], gl.bfloat16, is_pure=False, pack=2)
-
-
-@gluon.jit
-def step_in_warps(operands: gl.tuple, factors: gl.tuple, sums: gl.tensor, FORM: gl.constexpr) -> gl.tensor:
-    """Each warp takes 8 or 16 rows through its registers. That spreads a low matrix over more processors."""
-    for at in gl.static_range(0, FORM.depth, FP8_BLOCK):
-        left = operands[0].slice(at, FP8_BLOCK, 1).load(gl.DotOperandLayout(0, sums.type.layout, 2))
-        right = operands[1].slice(at, FP8_BLOCK, 0).load(gl.DotOperandLayout(1, sums.type.layout, 2))
-        if len(factors) == 0:
-            sums = hopper.mma_v2(left, right, sums)
-        elif FORM.swapped:
-            sums = hopper.mma_v2(widen(left, factors[at // FP8_BLOCK]), right, sums)
-        else:
-            sums = hopper.mma_v2(left, widen(right, factors[at // FP8_BLOCK]), sums)
-    return sums
 
 
 @gluon.jit

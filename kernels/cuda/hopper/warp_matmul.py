@@ -22,12 +22,12 @@ from samebits.kernels.cuda.hopper.pipeline import (
     barriers,
     buffers,
     column_numbers,
+    describe,
     load_async,
     load_box,
+    reinterpret,
     row_numbers,
     slot,
-    reinterpret,
-    describe,
 )
 from samebits.kernels.cuda.hopper.streaming import (
     FETCHER_REGISTERS,

@@ -10,10 +10,12 @@ import pytest
 
 import samebits.kernels.cuda
 from samebits.kernels.cuda.launch import Hardware
+from tests.support.machine_code import overtaken_loads, overwritten_operands
 from tests.support.triton_offline import SHARED_BYTES
 
 INEXACT = re.compile(r"\S*(?:\.approx|div\.full|\.ftz)\S*")
-LEFT_IN_REGISTERS = re.compile(r"wgmma\.mma_async\S* \{[^}]*\}, \{")
+# These have loads under way when they free a buffer, but from the next one, or from what TMA does not write.
+READS_AHEAD = {"_by_warps", "_prefill_latents"}
 SLOW = pytest.mark.slow
 
 
@@ -22,15 +24,6 @@ def launched_kernels(has_gluon):
     source = "".join(path.read_text() for path in paths if has_gluon or path.parent.name != "hopper")
     # Attention's kernels go through a local `run`, which launches its argument.
     return set(re.findall(r" (?:launch|run)\(\s*(?:\w+\.)?(\w+),", source)) - {"kernel"}
-
-
-def may_race(ptx):
-    """Whether a loop goes round with only a partial wait for a product that reads its registers."""
-    for block in re.split(r"\bbra\b", ptx):
-        waits = re.findall(r"wgmma\.wait_group\.sync\.aligned (\d+)", block)
-        if LEFT_IN_REGISTERS.search(block) and waits and waits[-1] != "0":
-            return True
-    return False
 
 
 @pytest.mark.parametrize(
@@ -48,11 +41,18 @@ def test_kernels_compile_to_exact_instructions(capability, form, tmp_path):
     kernels.remove(control[0])
     has_gluon = form == "fastest" and Hardware(capability, 0, 0).has_gluon
     assert {kernel["name"] for kernel in kernels} == launched_kernels(has_gluon)
-    if capability == 90:
-        drained = [kernel["ptx"] for kernel in kernels if kernel["name"] in ("_dense", "_grouped")]
-        assert any(may_race(ptx.replace("aligned 0; mov", "")) for ptx in drained)
     for kernel in kernels:
         assert not INEXACT.findall(kernel["ptx"]), kernel["name"]
-        # That one branches between a partial wait and the full one, which holds the weights' registers.
-        assert kernel["name"] == "_prefill_heads" or not may_race(kernel["ptx"]), kernel["name"]
         assert kernel["shared"] <= SHARED_BYTES[capability], kernel["name"]
+    if capability == 90:
+        assert_no_races([(kernel["name"], kernel["sass"]) for kernel in kernels if "sass" in kernel])
+
+
+def assert_no_races(kernels):
+    for name, sass in kernels:
+        assert not overwritten_operands(sass), name
+        assert name in READS_AHEAD or not overtaken_loads(sass), name
+    # The controls: the same code without its waits, and the kernels that read ahead.
+    assert any(overwritten_operands(sass.replace("DEPBAR.LE gsb0, 0x0", "NOP")) for _, sass in kernels)
+    ahead = [sass for name, sass in kernels if name in READS_AHEAD]
+    assert not ahead or any(map(overtaken_loads, ahead))

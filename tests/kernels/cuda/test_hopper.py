@@ -18,21 +18,13 @@ from samebits.kernels.cuda.tiles import Product, Tile, read_table
 from samebits.kernels.interface import NO_EXPERT
 from tests.support import kernel_cases
 from tests.support.bits import assert_same_bits
+from tests.support.one_tile import BY_WARPS, IN_GROUP, LARGE_EXPERTS, OneTile
 
 pytestmark = pytest.mark.gpu
 
 CPU = CpuKernels(torch.device("cpu"))
-# More steps than any ring has buffers, and a partial one at the end.
+# More steps than most rings have buffers, and a partial one at the end.
 DEEP = 2576
-
-
-class OneTile(CudaKernels):
-    def __init__(self, tile):
-        super().__init__(torch.device("cuda"))
-        self.tile = tile
-
-    def multiply(self, product, tokens, run):
-        return run(self.tile)
 
 
 @pytest.fixture
@@ -55,7 +47,8 @@ def streamed_tiles(**storage):
     found = [tile for tokens in (1, 16, 64, 256) for tile in candidates(like, tokens)]
     for product, tiles in read_table().items():
         found += tiles if (product.fp8, product.mxfp4) == (like.fp8, like.mxfp4) else []
-    return list(dict.fromkeys(replace(tile, prefetch=1, eager=False) for tile in found if tile.streamed))
+    dense = [tile for tile in found if tile.streamed and not tile.persistent]
+    return list(dict.fromkeys(replace(tile, prefetch=1, eager=False, pace=0) for tile in dense))
 
 
 def name_of(tile):
@@ -74,6 +67,8 @@ def test_every_tile_gives_the_bits_of_the_cpu(launched, tile, fp8):
             x = make.normal(tile.tokens + 3, columns, spread=4)
             yield kernels.linear(x, make.matrix(272, columns, fp8=fp8), torch.float32)
             yield kernels.gated_linear(x, make.matrix(2 * 144, columns, fp8=fp8))
+        columns = (tile.stages + 1) * tile.depth + 64
+        yield kernels.linear(make.normal(3, columns), make.matrix(272, columns, fp8=fp8), torch.float32)
         gathered = make.normal(5, tile.tokens + 3, 512, spread=4).movedim(0, 1)
         yield kernels.linear(gathered, make.matrix(272, 5 * 512, fp8=fp8), torch.float32)
 
@@ -82,7 +77,8 @@ def test_every_tile_gives_the_bits_of_the_cpu(launched, tile, fp8):
 
 
 @pytest.mark.parametrize("fp8", [False, True], ids=name_of)
-def test_a_step_over_the_depth_may_cross_from_one_rank_to_the_next(launched, fp8):
+@pytest.mark.parametrize("tile", [BY_WARPS, IN_GROUP, replace(BY_WARPS, by_warps=False)], ids=name_of)
+def test_a_step_over_the_depth_may_cross_from_one_rank_to_the_next(launched, tile, fp8):
     def products(kernels):
         make = kernel_cases.Inputs(kernels)
         yield kernels.linear(make.normal(5, 3, 384).movedim(0, 1), make.matrix(40, 5 * 384, fp8=fp8))
@@ -91,9 +87,32 @@ def test_a_step_over_the_depth_may_cross_from_one_rank_to_the_next(launched, fp8
         yield kernels.expert_linear(gathered, make.matrix(3, 40, 5 * 384, fp8=fp8), groups)
         yield kernels.head_linear(make.normal(3, 4, 192), make.matrix(4, 40, 192), 0.3)
 
-    tile = Tile(8, 16, 256, 1, 4, swapped=True, tma=True, streamed=True, by_warps=True)
-    kernel_cases.assert_agree(products(OneTile(tile)), products(CPU))
-    assert launched == {"_by_warps"}
+    kernel_cases.assert_agree(products(OneTile(replace(tile, prefetch=1, pace=100))), products(CPU))
+    assert launched == ({"_by_warps"} if tile.by_warps else {"_streamed", "_streamed_by_slot"})
+
+
+@pytest.mark.parametrize("tile", streamed_tiles(fp8=True), ids=name_of)
+def test_programs_that_crowd_a_processor_free_no_buffer_early(launched, tile):
+    """Their loads from shared memory queue up, so that an arrival at a barrier could overtake one."""
+    torch.manual_seed(0)
+    kernels, x = OneTile(tile), torch.randn(tile.tokens, 4096, device="cuda").bfloat16()
+    values = torch.randn(24576, 4096, device="cuda").to(torch.float8_e4m3fn)
+    weight = kernels.pack(values, torch.rand(24576, 32, device="cuda"))
+    expected = OneTile(tile.portable(fp8=True)).linear(x, weight, torch.float32)
+    results = [kernels.linear(x, weight, torch.float32).view(torch.int32) for _ in range(40)]
+    assert all(torch.equal(result, expected.view(torch.int32)) for result in results)
+
+
+def test_more_tiles_of_experts_than_processors_give_the_bits_of_the_cpu(launched):
+    def products(kernels):
+        make = kernel_cases.Inputs(kernels)
+        ids = make.random.choice([NO_EXPERT, 0, 1, 1, 1, 4], (2500, 3))
+        groups, present = kernels.group(make.place(ids, torch.int32), 5), make.place(ids != NO_EXPERT)
+        hidden = kernels.expert_gated_linear(make.normal(2500, 384), make.matrix(5, 2 * 320, 384), groups)
+        return hidden[present], kernels.expert_linear(hidden, make.matrix(5, 720, 320), groups)[present]
+
+    kernel_cases.assert_agree(products(OneTile(LARGE_EXPERTS)), products(CPU))
+    assert launched == {"_group", "_streamed_experts"}
 
 
 @pytest.mark.parametrize("tile", streamed_tiles(mxfp4=True), ids=name_of)
@@ -142,7 +161,9 @@ def test_a_wrong_guess_of_the_expert_changes_nothing(launched, by_warps, rows, f
         make = kernel_cases.Inputs(kernels)
         x, weight = make.normal(2, columns), make.matrix(4, 2 * 80, columns, fp8=fp8)
         ids = make.place(chosen, torch.int32)
-        return ids, partial(kernels.expert_gated_linear, x, weight, kernels.group(ids, 4))
+        # By warps, a gated product makes no guess.
+        product = kernels.expert_linear if by_warps else kernels.expert_gated_linear
+        return ids, partial(product, x, weight, kernels.group(ids, 4))
 
     tile = Tile(8, rows, 128, rows // 16, 4, swapped=True, tma=True, prefetch=1, streamed=True)
     tile = replace(tile, by_warps=by_warps)

@@ -1,6 +1,7 @@
 """A step in two halves gives the bits of one rank, and each gather has the other half's work beside it."""
 
 from contextlib import contextmanager
+from functools import partial
 from itertools import pairwise
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -8,12 +9,14 @@ from unittest.mock import patch
 import pytest
 import torch
 
+from samebits.workers.execution import graphs
 from samebits.workers.parallel import overlap
 from samebits.workers.parallel.communicator import Communicator
 from samebits.workers.parallel.overlap import Overlap
 from tests.support.checkpoints import FAMILIES
 from tests.support.engine import DENSE, LATENT
-from tests.support.workload import REQUESTS, reference
+from tests.support.padding import pad_steps
+from tests.support.workload import REQUESTS, alone, reference, request
 
 QUICK = (LATENT, "qwen3_5_moe_text")
 
@@ -56,6 +59,40 @@ def test_halves_give_the_bits_of_one_rank(rank_pool, family, device):
     # Only the first gather after the halves have met starts on an idle link.
     under_way = front.findings[0]
     assert under_way and (0, 0) not in pairwise(under_way)
+
+
+@contextmanager
+def graphing_only_the_full_step(device):
+    """Finds the rows of each step that a graph ran, and the tokens of every step."""
+    replayed, tokens = [], []
+
+    def prepare(engine):
+        if device == "cpu":
+            pad_steps(engine)
+        steps = engine.runner.graphs
+        forward = steps.forward
+
+        def noting(token_ids, key):
+            before, hidden = steps.replays, forward(token_ids, key)
+            replayed.extend([len(token_ids)] * (steps.replays - before))
+            return hidden
+
+        steps.forward, launch = noting, engine.runner.launch
+        engine.runner.launch = lambda batch: tokens.append(len(batch.token_ids)) or launch(batch)
+        return replayed, tokens
+
+    with splitting_every_step(), patch.object(graphs, "_MIXED_BUCKETS", (16,)):
+        yield prepare
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_full_step_in_halves_has_a_graph_and_no_other_is_padded_to_it(rank_pool, device):
+    around = partial(graphing_only_the_full_step, device)
+    requests = [request(0, 100, 3)]
+    with rank_pool.serving(LATENT, tp=2, device=device, around=around) as front:
+        assert front.run(requests) == [alone(LATENT, requests, device=device)[1]]
+    replayed, steps = front.findings[0]
+    assert (steps, replayed) == ([64, 36, 1, 1], [64, 1, 1])
 
 
 def test_halves_in_the_wrong_order_give_other_bits(rank_pool):
