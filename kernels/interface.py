@@ -184,7 +184,7 @@ class DecoderKernels(Protocol[GroupsT]):
         return self.combine(outputs, weights, self.activate(gate, shared, SIGMOID))
 
     def together(self, first: Callable[[], FirstT], second: Callable[[], SecondT]) -> tuple[FirstT, SecondT]:
-        """Two pieces of work that do not need each other. In a graph, only one may use the link."""
+        """Two pieces of work that do not need each other. In a graph, only the second may use the link."""
         return first(), second()
 
 
@@ -195,7 +195,9 @@ class KernelSet(DecoderKernels[GroupsT]):
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
+        # What the layout means for the choice of tiles.
         self.runs_ahead = True  # not where NCCL's kernels come between, since they let no other start early
+        self.expert_ranks = 1  # with EP, those that share a token's slots
 
     def pack(self, values: Tensor, scales: Tensor | None = None, bias: Tensor | None = None) -> Matrix:
         """Move a weight to the device, in the layout that this set multiplies by.

@@ -113,16 +113,22 @@ class CudaKernels(KernelSet[ExpertGroups]):
             return self._by_mxfp4(x, weight, groups, activation)
         return super().expert_activated_linear(x, weight, groups, activation)
 
+    def _expert_product(self, weight: Matrix, groups: ExpertGroups, gated: bool) -> Product:
+        """With EP, a row of one slot was sent here for it. A row of several has most of them elsewhere."""
+        slots = groups.ids.shape[1]
+        experts = groups.experts * (self.expert_ranks if slots > 1 else 1)
+        return _product(weight, gated, experts=experts, slots=slots)
+
     def _by_mxfp4(
         self, x: Tensor, weight: Matrix, groups: ExpertGroups, activation: Activation | None
     ) -> Tensor:
-        product = _product(weight, activation is not None, experts=groups.experts, slots=groups.ids.shape[1])
+        product = self._expert_product(weight, groups, activation is not None)
         return self.multiply(
             product, len(x), partial(mxfp4_product, x, weight, groups=groups, activation=activation)
         )
 
     def _by_expert(self, x: Tensor, weight: Matrix, groups: ExpertGroups, *, gated: bool) -> Tensor:
-        product = _product(weight, gated, experts=groups.experts, slots=groups.ids.shape[1])
+        product = self._expert_product(weight, groups, gated)
         return self.multiply(product, len(x), partial(expert_product, x, weight, groups=groups, gated=gated))
 
     def combine(self, outputs: Tensor, weights: Tensor, shared: Tensor | None = None) -> Tensor:
@@ -137,9 +143,9 @@ class CudaKernels(KernelSet[ExpertGroups]):
             return first(), second()
         main = torch.cuda.current_stream()
         self._branch.wait_stream(main)
-        result = first()
         with torch.cuda.stream(self._branch):
-            results = result, second()
+            result = first()
+        results = result, second()
         main.wait_stream(self._branch)
         return results
 

@@ -3,7 +3,9 @@
 import logging
 import os
 from bisect import bisect_right
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -12,7 +14,7 @@ from samebits.errors import StartupError
 from samebits.kernels.attention.base import PagedAttention
 from samebits.workers.config import EngineConfig
 from samebits.workers.execution.runner import Runner
-from samebits.workers.execution.warmup import run_largest
+from samebits.workers.execution.warmup import run_largest, run_largest_graph
 from samebits.workers.models.spec import ModelSpec
 from samebits.workers.models.weights import describe_weights
 from samebits.workers.parallel.ranks import Ranks
@@ -56,7 +58,7 @@ def cache_blocks(config: EngineConfig, runner: Runner, ranks: Ranks, reserve: in
     attention = runner.attention
     on_gpu = runner.device.type == "cuda"
     room = (
-        _gpu_room(config, runner, ranks.tenants) - reserve
+        _gpu_room(config, runner, ranks.tenants, reserve)
         if on_gpu
         else available_host_memory() // ranks.tenants
     )
@@ -126,15 +128,21 @@ def _read_counters(path: str) -> dict[str, int]:
     return {name: int(value) for name, value, *_ in map(str.split, Path(path).read_text().splitlines())}
 
 
-def _gpu_room(config: EngineConfig, runner: Runner, tenants: int) -> int:
+def _gpu_room(config: EngineConfig, runner: Runner, tenants: int, reserve: int) -> int:
+    steps = _peak(partial(run_largest, runner)) + reserve
+    if not config.enforce_eager:
+        # The graphs keep a pool of their own. Those of other sizes leave gaps in it.
+        steps += min(2 * _peak(partial(run_largest_graph, runner)) + reserve, steps)
+    free, total = torch.cuda.mem_get_info()
+    allowed = int(total * config.gpu_memory_utilization) // tenants
+    return min(allowed - torch.cuda.memory_reserved(), free // tenants - _GPU_HEADROOM) - steps
+
+
+def _peak(run: Callable[[], None]) -> int:
+    """The bytes that it needs only while it runs."""
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
-    run_largest(runner)
+    run()
     peak = torch.cuda.max_memory_reserved()
     torch.cuda.empty_cache()
-    held = torch.cuda.memory_reserved()
-    free, total = torch.cuda.mem_get_info()
-    # The graphs keep a pool of their own, for steps that are no larger.
-    steps = (peak - held) * (1 if config.enforce_eager else 2)
-    allowed = int(total * config.gpu_memory_utilization) // tenants
-    return min(allowed - held, free // tenants - _GPU_HEADROOM) - steps
+    return peak - torch.cuda.memory_reserved()

@@ -52,6 +52,11 @@ def run_largest(runner: Runner) -> None:
         runner.launch(_batch(capacity, tokens, 1, _GREEDY, start=capacity.length - tokens)).wait()
 
 
+def run_largest_graph(runner: Runner) -> None:
+    """Eagerly, the largest step that will get a graph."""
+    runner.launch(_with_graphs(runner)[0]).wait()
+
+
 def run_sizes(runner: Runner, *, capture: bool) -> None:
     """A step of each bucket, since kernels choose their tiles by size, and then the graphs."""
     capacity = runner.attention.capacity

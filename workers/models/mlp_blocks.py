@@ -76,14 +76,6 @@ class Mixture:
         if self.shared is None:
             weights, finish = self._begin(kernels, x)
             return kernels.combine(finish(), weights, None)
-        if WAY == 0:
-
-            def route():
-                logits = kernels.linear(x, self.router, torch.float32)
-                return kernels.route(logits, self.routing, self.router_bias)
-
-            shared, (ids, weights) = kernels.together(partial(self.shared, kernels, x), route)
-            return kernels.combine(self.experts(kernels, x, ids), weights, shared)
         (weights, finish), shared = kernels.together(
             partial(self._begin, kernels, x), partial(self.shared, kernels, x)
         )
@@ -104,9 +96,6 @@ class Mixture:
             expert_ids, weights = kernels.route(logits * norms.router_scale, self.routing, self.router_bias)
             x, weights = kernels.norm(x, norms.gain, norms.epsilon), weights * norms.expert_scales[expert_ids]
         return weights, self.experts.begin(kernels, x, expert_ids)
-
-
-WAY = 1
 
 
 @dataclass(frozen=True)

@@ -79,6 +79,13 @@ def barriers(STAGES: gl.constexpr, ARRIVALS: gl.constexpr) -> Shared:
 
 
 @gluon.jit
+def retire(ring: Shared) -> None:
+    """Before the barriers' memory is used again."""
+    for stage in gl.static_range(gl.constexpr(ring.shape[0])):
+        mbarrier.invalidate(ring.index(stage))
+
+
+@gluon.jit
 def slot(ring: Shared, turn: gl.tensor) -> Shared:
     """Turns count from 0, and go round the ring."""
     return ring.index((gl.cast(turn, gl.uint32) % ring.shape[0]).to(gl.int32))

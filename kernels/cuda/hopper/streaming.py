@@ -115,7 +115,7 @@ def _hold(nanoseconds: gl.tensor) -> None:
 
 
 @gluon.jit
-def prefetch_paced(
+def _prefetch_paced(
     values: gl.tensor, weights: Operand, piece: gl.tensor, pause: gl.tensor, FORM: gl.constexpr
 ) -> None:
     """`prefetch_weights`. With a `pause`, it asks for one step's worth after each."""
@@ -142,7 +142,7 @@ def start_early(
         ask(weights, filled, step, step)
         if pause > 0:
             _hold(pause)
-    prefetch_paced(values, weights, piece, pause, FORM)
+    _prefetch_paced(values, weights, piece, pause, FORM)
 
 
 @gluon.jit

@@ -26,6 +26,7 @@ from samebits.kernels.cuda.hopper.pipeline import (
     load_async,
     load_box,
     reinterpret,
+    retire,
     row_numbers,
     slot,
 )
@@ -35,17 +36,15 @@ from samebits.kernels.cuda.hopper.streaming import (
     as_outputs,
     ask,
     describe_input,
-    fill,
     finish_dense,
     input_buffers,
     pause_for,
-    prefetch_paced,
     prefetch_scales,
-    prefetch_weights,
     prepare,
     start_early,
     step_count,
     store_tile,
+    thread_numbers,
     widen,
 )
 from samebits.kernels.cuda.launch import Constants, admit_next, ceil_div, launch, wait_for_previous
@@ -104,40 +103,35 @@ def _widen(
     weights: Operand, scales: gl.tensor, wide: Shared, ready: Guards, stored: Guards, FORM: gl.constexpr
 ) -> None:
     """Each thread takes one run of a row, so it needs one scale."""
-    if scales is not None:
-        RUN: gl.constexpr = FORM.rows * FORM.depth // (32 * gl.num_warps())
-        RUNS: gl.constexpr = gl.BlockedLayout(
-            [1, 1, RUN], [FORM.rows, 32 // FORM.rows, 1], [1, 4, 1], [0, 1, 2]
-        )
-        ROWS: gl.constexpr = gl.BlockedLayout([1, RUN], [FORM.rows, 32 // FORM.rows], [1, 4], [0, 1])
-        SCALES: gl.constexpr = gl.BlockedLayout([1, 1], [FORM.rows, 32 // FORM.rows], [1, 4], [0, 1])
-        source, raw, matrix, first_output = weights
-        blocks, lanes = gl.cdiv(source.shape[2], FP8_BLOCK), row_numbers(FORM.rows, SCALES)
-        scales += weight_rows(lanes, matrix, first_output, source.shape[1], FORM) * blocks
-        columns = column_numbers(FORM.depth // RUN, SCALES) * RUN
-        ring = gl.allocate_shared_memory(
-            gl.float32,
-            [_SCALE_STAGES, FORM.rows, FORM.depth // RUN],
-            gl.SwizzledSharedLayout(1, 1, 1, [0, 1]),
-        )
-        for step in range(_SCALE_STAGES):
-            _ask_scales(scales, columns, blocks, ring, step, FORM)
-        for step in range(step_count(weights)):
-            async_copy.wait_group(_SCALE_STAGES - 1)
-            await_turn(stored[0], step)
-            factors = slot(ring, step).load(gl.SliceLayout(2, RUNS))
-            bits = slot(raw, step).reshape([FORM.rows, FORM.depth]).load(ROWS)
-            runs = gl.convert_layout(
-                bits.reshape([FORM.rows, FORM.depth // RUN, RUN]), RUNS, assert_trivial=True
-            )
-            await_room(ready[1], step)
-            slot(wide, step).store(widen(runs, factors[:, :, None]).reshape([FORM.rows, FORM.depth]))
-            if not FORM.swapped:
-                hopper.fence_async_shared()
-            announce(ready[0], step)
-            mbarrier.arrive(slot(stored[1], step))
-            _ask_scales(scales, columns, blocks, ring, step + _SCALE_STAGES, FORM)
-        async_copy.wait_group(0)
+    RUN: gl.constexpr = FORM.rows * FORM.depth // (32 * gl.num_warps())
+    RUNS: gl.constexpr = gl.BlockedLayout([1, 1, RUN], [FORM.rows, 32 // FORM.rows, 1], [1, 4, 1], [0, 1, 2])
+    ROWS: gl.constexpr = gl.BlockedLayout([1, RUN], [FORM.rows, 32 // FORM.rows], [1, 4], [0, 1])
+    SCALES: gl.constexpr = gl.BlockedLayout([1, 1], [FORM.rows, 32 // FORM.rows], [1, 4], [0, 1])
+    source, raw, matrix, first_output = weights
+    blocks, lanes = gl.cdiv(source.shape[2], FP8_BLOCK), row_numbers(FORM.rows, SCALES)
+    scales += weight_rows(lanes, matrix, first_output, source.shape[1], FORM) * blocks
+    columns = column_numbers(FORM.depth // RUN, SCALES) * RUN
+    ring = gl.allocate_shared_memory(
+        gl.float32,
+        [_SCALE_STAGES, FORM.rows, FORM.depth // RUN],
+        gl.SwizzledSharedLayout(1, 1, 1, [0, 1]),
+    )
+    for step in range(_SCALE_STAGES):
+        _ask_scales(scales, columns, blocks, ring, step, FORM)
+    for step in range(step_count(weights)):
+        async_copy.wait_group(_SCALE_STAGES - 1)
+        await_turn(stored[0], step)
+        factors = slot(ring, step).load(gl.SliceLayout(2, RUNS))
+        bits = slot(raw, step).reshape([FORM.rows, FORM.depth]).load(ROWS)
+        runs = gl.convert_layout(bits.reshape([FORM.rows, FORM.depth // RUN, RUN]), RUNS, assert_trivial=True)
+        await_room(ready[1], step)
+        slot(wide, step).store(widen(runs, factors[:, :, None]).reshape([FORM.rows, FORM.depth]))
+        if not FORM.swapped:
+            hopper.fence_async_shared()
+        announce(ready[0], step)
+        mbarrier.arrive(slot(stored[1], step))
+        _ask_scales(scales, columns, blocks, ring, step + _SCALE_STAGES, FORM)
+    async_copy.wait_group(0)
 
 
 @gluon.jit
@@ -161,6 +155,71 @@ def _multiply(
         store_tile(out + gl.program_id(0) * width + weights[3], 0, result, 1, width - weights[3], FORM)
     else:
         finish_dense(result, inputs, weights, ends, FORM)
+
+
+@gluon.jit
+def _chosen(expert: gl.tensor) -> gl.tensor:
+    wait_for_previous()
+    return gl.load(expert, volatile=True)
+
+
+@gluon.jit
+def _widen_and_check(
+    weights: Operand, scales: gl.tensor, wide: Shared, guards: gl.tuple, expert: gl.tensor, FORM: gl.constexpr
+) -> gl.tuple:
+    """Returns the matrix that is wanted. A gated product's is no guess."""
+    if scales is not None:
+        _widen(weights, scales, wide, guards[0], guards[1], FORM)
+    return (weights[2] if expert is None or FORM.parts == 2 else _chosen(expert),)
+
+
+@gluon.jit
+def _run(
+    inputs: Operand,
+    stack: gl.tuple,
+    matrix: gl.tensor,
+    expert: gl.tensor,
+    starts: gl.tuple,
+    ends: gl.tuple,
+    STAGES: gl.constexpr,
+    FOLDED: gl.constexpr,
+    REGISTERS: gl.constexpr,
+    START: gl.constexpr,
+    FORM: gl.constexpr,
+) -> gl.tensor:
+    """The whole product with one `matrix`. Returns the one that is wanted, which `expert` may point to."""
+    weight, values, scales = stack
+    piece, pause, eager = starts
+    weights = weight, buffers(weight, STAGES), matrix, gl.program_id(1) * FORM.outputs
+    ready = barriers(FORM.stages, 2), barriers(FORM.stages, 1)
+    if scales is None:
+        wide, stored = weights[1], ready
+    else:
+        wide = gl.allocate_shared_memory(
+            gl.bfloat16, [FORM.stages, FORM.rows, FORM.depth], gl.NVMMASharedLayout(128, 16)
+        )
+        stored = barriers(STAGES, 1), barriers(STAGES, 1)
+    hopper.fence_async_shared()
+    prefetch_scales(scales, weights, START)
+    start_early(values, weights, stored[0], piece, pause, START)
+    if (eager != 0) | (step_count(weights) <= STAGES):
+        admit_next()
+    wanted = gl.warp_specialize(
+        [
+            (_widen_and_check, (weights, scales, wide, (ready, stored), expert, FORM)),
+            (_multiply, (inputs, weights, wide, ready, ends, expert is not None, FORM)),
+            (_fetch_input, (inputs, ready, step_count(weights), FOLDED)),
+            (_fetch_weights, (weights, stored)),
+        ],
+        [FORM.warps, 1, 1],
+        [REGISTERS, FETCHER_REGISTERS, FETCHER_REGISTERS],
+    )[0]
+    if expert is not None and wanted != matrix:
+        for ring in gl.static_range(2):
+            retire(ready[ring])
+            if scales is not None:
+                retire(stored[ring])
+    return wanted
 
 
 @gluon.jit(do_not_specialize=["piece", "pause", "eager", "slots_per_input"])
@@ -188,48 +247,27 @@ def _by_warps(
 
     START is the form as the first warps see it. STAGES counts the buffers of the weights as they are stored.
     """
-    place, first_output, head = gl.program_id(0), gl.program_id(1) * FORM.outputs, gl.program_id(2)
+    place, head = gl.program_id(0), gl.program_id(2)
     first_token = place * FORM.tokens if ids is None else place // slots_per_input
     inputs = x, input_buffers(x, FORM), None if FORM.gathered else head, first_token
-    rows, ready = buffers(weight, STAGES), (barriers(FORM.stages, 2), barriers(FORM.stages, 1))
-    if scales is None:
-        wide, stored = rows, ready
+    stack, ends = (weight, values, scales), (bias, scale, out, width)
+    starts = gl.where((place == 0) | (ids is not None), piece, 0), pause, eager
+    if ids is None:
+        _run(inputs, stack, head, None, starts, ends, STAGES, FOLDED, REGISTERS, START, FORM)
     else:
-        wide = gl.allocate_shared_memory(
-            gl.bfloat16, [FORM.stages, FORM.rows, FORM.depth], gl.NVMMASharedLayout(128, 16)
-        )
-        stored = barriers(STAGES, 1), barriers(STAGES, 1)
-    hopper.fence_async_shared()
-    matrix = head
-    if ids is not None:
-        # Right unless the router is still running, as it is before a gated product. A wrong guess costs time.
-        guess = gl.load(ids + place, (piece > 0) & (FORM.parts == 1), -1, volatile=True)
-        if (guess >= 0) & (guess < weight.shape[0] // FORM.parts):
-            prefetch_scales(scales, (weight, rows, guess, first_output), START)
-            prefetch_paced(values, (weight, rows, guess, first_output), piece, pause, START)
-        wait_for_previous()
-        matrix = gl.load(ids + place, volatile=True)
-        piece = gl.where(matrix == guess, 0, piece)
-    if matrix >= 0:
-        weights = weight, rows, matrix, first_output
-        prefetch_scales(scales, weights, START)
-        if ids is None:
-            start_early(values, weights, stored[0], gl.where(place == 0, piece, 0), pause, START)
-        else:
-            fill(weights, stored[0], 0)
-            prefetch_weights(values, weights, piece, START)
-        if (eager != 0) | (step_count(weights) <= STAGES):
-            admit_next()
-        gl.warp_specialize(
-            [
-                (_widen, (weights, scales, wide, ready, stored, FORM)),
-                (_multiply, (inputs, weights, wide, ready, (bias, scale, out, width), ids is not None, FORM)),
-                (_fetch_input, (inputs, ready, step_count(weights), FOLDED)),
-                (_fetch_weights, (weights, stored)),
-            ],
-            [FORM.warps, 1, 1],
-            [REGISTERS, FETCHER_REGISTERS, FETCHER_REGISTERS],
-        )
+        # Right unless the router is still running, as it is before a gated product.
+        if FORM.parts == 2:
+            wait_for_previous()
+        expert = gl.max(gl.load(ids + place + thread_numbers(START) * 0, volatile=True), 0)
+        done = False
+        while not done:
+            if (expert >= 0) & (expert < weight.shape[0] // FORM.parts):
+                chosen = _run(
+                    inputs, stack, expert, ids + place, starts, ends, STAGES, FOLDED, REGISTERS, START, FORM
+                )
+            else:
+                chosen = _chosen(ids + place)
+            done, expert = chosen == expert, chosen
 
 
 def multiply_by_warps(
@@ -246,9 +284,7 @@ def multiply_by_warps(
     by_head = ids is None and out.ndim == 3
     heads, width, gathered = out.shape[1] if by_head else 1, out.shape[-1], x.ndim == 3 and not by_head
     places, matrices = (ceil_div(len(x), tile.tokens), heads) if ids is None else (ids.numel(),) * 2
-    # A guess of the expert fills no buffers, so its prefetch starts at the first column.
-    at_start = replace(tile, warps=_WIDENING_WARPS, stages=tile.stages if ids is None else 0)
-    start, weights, piece = prepare(weight, at_start, gated, matrices, gathered)
+    start, weights, piece = prepare(weight, replace(tile, warps=_WIDENING_WARPS), gated, matrices, gathered)
     # Only the weights as they are stored must wait for memory, so the widened ones need few buffers.
     stages = tile.stages if weight.scales is None else min(tile.stages, 3 if tile.depth < 512 else 2)
     form = replace(start, warps=tile.warps, stages=stages)
