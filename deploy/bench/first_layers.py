@@ -13,7 +13,7 @@ from samebits.kernels.arithmetic import DELTA_SPAN
 from samebits.kernels.attention.base import Capacity, StateLayout, StepLayout
 from samebits.kernels.backends.selector import select
 from samebits.kernels.cuda.kernels import CudaKernels
-from samebits.kernels.cuda.tiles import TOKEN_BUCKETS, Product, Tile, product_tile
+from samebits.kernels.cuda.tiles import TOKEN_BUCKETS, Product, Tile
 from samebits.workers.models.caches import build_attention, cache_groups
 from samebits.workers.models.load import attention_shape, load_model
 from samebits.workers.models.spec_reader import read_spec
@@ -40,7 +40,7 @@ class TunedKernels(CudaKernels):
     def multiply(self, product: Product, tokens: int, run: Run) -> Tensor:
         if self.seen is not None:
             self.seen.setdefault(product, []).append(run)
-        return run(self.tiles.get(product) or product_tile(product, tokens))
+        return run(self.tiles[product]) if product in self.tiles else super().multiply(product, tokens, run)
 
     def watch(self, step: Callable[[], object]) -> dict[Product, list[Run]]:
         seen: dict[Product, list[Run]] = {}
@@ -62,6 +62,7 @@ class FirstLayers:
         direct = SymmetricGather(StandInBuffers(ranks, link, device)) if gather == "symm_mem" else None
         tensor = StandInTensorParallel(StandIns(ranks, link), symmetric_gather=direct)
         self.kernels = TunedKernels(device)
+        self.kernels.runs_ahead = ranks == 1 or direct is not None
         self.model = load_model(spec, PRESETS[preset], self.kernels, dummy=True, shard=shard, tensor=tensor)
         selection = select(attention_shape(spec, shard), "cuda", True, None, None)
         groups = cache_groups(spec, shard, selection.block_size)

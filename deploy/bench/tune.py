@@ -81,14 +81,16 @@ def _fastest(tiles: Iterable[Tile], time: Timer, before: Tile | None) -> Tile:
     return min(dict.fromkeys(tiles), key=cost)
 
 
-def _options(tile: Tile) -> list[str]:
-    """Those of _STARTS that its kernel has."""
-    return list(_STARTS) if tile.streamed and not tile.groups else ["prefetch"]
+def _options(tile: Tile, product: Product, runs_ahead: bool) -> list[str]:
+    """Those of _STARTS that have an effect."""
+    if not tile.streamed or tile.groups or (product.experts and not tile.by_warps):
+        return ["prefetch"]
+    return [name for name in _STARTS if runs_ahead or name != "pace"]
 
 
-def _with_best_start(tile: Tile, time: Timer) -> Tile:
+def _with_best_start(tile: Tile, options: list[str], time: Timer) -> Tile:
     """Varies how the kernel overlaps its neighbours, one option at a time."""
-    for name in _options(tile):
+    for name in options:
         changed = (replace(tile, **{name: value}) for value in _STARTS[name])
         tile = _fastest((tile, *changed), time, None)
     return tile
@@ -111,17 +113,19 @@ def tune_bucket(
         if not wanted(product):
             continue
         whole = product in in_step and rows == 1
-        time = partial(_time, stopwatch, kernels, product, step if whole else None, runs)
+        time: Timer = partial(_time, stopwatch, kernels, product, step if whole else None, runs)
         tiles = usable_tiles(product, tokens, runs[0])
+        tiles = tiles if kernels.runs_ahead else [replace(tile, pace=0) for tile in tiles]
         finalists = sorted(tiles, key=lambda tile: time(tile, 4))[:_FINALISTS]
         kernels.tiles[product] = _fastest(finalists, time, before.get(product))
         if whole and not product.mxfp4:
             overlapping[product] = finalists, time
     # The best start of one product depends on those of its neighbours.
     for product, (finalists, time) in [*overlapping.items()] * _PASSES:
-        chosen = _with_best_start(kernels.tiles[product], time)
+        options = partial(_options, product=product, runs_ahead=kernels.runs_ahead)
+        chosen = _with_best_start(kernels.tiles[product], options(kernels.tiles[product]), time)
         tiles = [
-            replace(tile, **{name: getattr(chosen, name) for name in _options(tile)}) for tile in finalists
+            replace(tile, **{name: getattr(chosen, name) for name in options(tile)}) for tile in finalists
         ]
         kernels.tiles[product] = _fastest((chosen, *tiles), time, before.get(product))
     print(f"{tokens:5} tokens {stopwatch.microseconds(step):9.1f} us", flush=True)

@@ -114,7 +114,10 @@ class CudaKernels(KernelSet[ExpertGroups]):
         return super().expert_activated_linear(x, weight, groups, activation)
 
     def _expert_product(self, weight: Matrix, groups: ExpertGroups, gated: bool) -> Product:
-        """With EP, a row of one slot was sent here for it. A row of several has most of them elsewhere."""
+        """With EP, a row of one slot was sent here for it. A row of several has most of them elsewhere.
+
+        A model that picks one expert is taken for the first, which costs it only time.
+        """
         slots = groups.ids.shape[1]
         experts = groups.experts * (self.expert_ranks if slots > 1 else 1)
         return _product(weight, gated, experts=experts, slots=slots)

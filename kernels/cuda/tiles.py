@@ -33,7 +33,7 @@ class Tile:
     tma: bool = False
     persistent: bool = False  # one program a processor, which overlaps each tile's end with the next's start
     prefetch: int = 0  # MiB of the weight to fetch into the L2 cache while the kernel before still runs
-    streamed: bool = False  # by hopper/matmul.py, which starts on the weights before its input is ready
+    streamed: bool = False  # by Gluon: hopper/matmul.py, unless a field below or `persistent` picks another
     groups: int = 0  # above 0, by hopper/fp8_matmul.py, with so many groups of warps that share the rows
     by_warps: bool = False  # by hopper/warp_matmul.py
     eager: bool = False  # it admits the next kernel at once, since it leaves the memory idle

@@ -25,6 +25,10 @@ class HostBuffers(PeerBuffers):
             chosen = slice(None) if wanted is None else wanted[rank] >= 0
             buffer.as_strided(rows.shape, (stride, 1), start)[chosen] = rows[chosen]
 
+    def exchange(self, x, start, stride, wanted=None):
+        self.write(x, start, stride, wanted)
+        self.barrier()
+
     def barrier(self):
         self._meet(self.timeout)
 

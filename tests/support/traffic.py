@@ -27,8 +27,6 @@ _COLLECTIVES = {
     "add_": ("all-reduce", lambda n: 2 * (n - 1) / n),
     "broadcast_": ("broadcast", lambda n: 1),
 }
-# Assumed for the estimate, and not measured.
-_SECONDS_A_COLLECTIVE, _BYTES_A_SECOND = 10e-6, 300e9
 
 
 class Layout(NamedTuple):
@@ -164,37 +162,12 @@ def _print_counts(rank_pool, ranks):
             print(f"| {family} | {layout} | {mode} | {_describe(layer)} | {_describe(rest)} |", flush=True)
 
 
-def _print_estimates():
-    r1 = Widths(7168, 128 * 128, 8 * 2048, 2048, 8)
-    estimated = [
-        ("Qwen3-8B", Widths(4096, 4096, 12288), Layout(8)),
-        ("DeepSeek-R1", r1, Layout(8)),
-        ("DeepSeek-R1", r1, Layout(8, ep=True)),
-        ("DeepSeek-R1", r1, Layout(1, 8, ep=True)),
-    ]
-    print("\nAn estimate for one layer on 8 GPUs that decode 128 sequences in all:\n")
-    print(
-        "| model | layout | invariant: collectives | MB | µs | not: collectives | MB | µs |\n"
-        + "|---" * 8
-        + "|"
-    )
-    for name, widths, layout in estimated:
-        cells = [name, str(layout)]
-        for invariant in (True, False):
-            traffic = formula(widths, layout, invariant, 128 // layout.dp)
-            size = traffic.pop("bytes")
-            seconds = traffic.total() * _SECONDS_A_COLLECTIVE + size / _BYTES_A_SECOND
-            cells += [str(traffic.total()), f"{size / 1e6:.1f}", f"{seconds * 1e6:.0f}"]
-        print(f"| {' | '.join(cells)} |")
-
-
 def main(ranks=2):
     rank_pool = RankPool()
     try:
         _print_counts(rank_pool, int(ranks))
     finally:
         rank_pool.dismiss()
-    _print_estimates()
 
 
 if __name__ == "__main__":

@@ -11,12 +11,13 @@ from torch import Tensor
 from samebits.kernels.attention.base import Capacity
 
 # Above the last of these, a step is long enough to hide the cost of launching its kernels one by one.
+# The exception is a step in halves: see warmup.py.
 _MIXED_BUCKETS = (16, 32, 64, 128, 192, 256, 384, 512, 768, 1024)
 _DECODE_BUCKETS = (1, 2, 4, 8, *range(16, 128, 16), *range(128, 512, 32), *range(512, 1025, 128))
 
 
 def buckets(capacity: Capacity, *, decoding: bool) -> list[int]:
-    """The row counts that get a graph. A step is decoding when each of its sequences has one row."""
+    """The row counts that steps are padded to. A step is decoding when each of its sequences has one row."""
     sizes, limit = (_DECODE_BUCKETS, capacity.sequences) if decoding else (_MIXED_BUCKETS, capacity.tokens)
     return sorted({min(size, limit) for size in sizes})
 

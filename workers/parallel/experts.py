@@ -107,14 +107,13 @@ class ExpertExchange:
         return self._replica.gather(home).flatten(0, 1)[:rows]
 
     def prepare(self, home: Tensor, expert_ids: Tensor, experts: Experts) -> Callable[[], Tensor]:
-        """`dispatch` in two parts. Work queued in between keeps the device busy while the host plans."""
+        """Returns what gives the output of each slot's expert, wherever it is: [rows, slots, hidden].
+
+        Work that is queued before that call keeps the device busy while the host plans the exchange.
+        """
         if self._padded:
             return partial(self._dispatch_padded, home, expert_ids, experts)
         return partial(self._dispatch_exact, home, expert_ids, experts, self._count(expert_ids))
-
-    def dispatch(self, home: Tensor, expert_ids: Tensor, experts: Experts) -> Tensor:
-        """The output of each slot's expert, wherever it is: [rows, slots, hidden]."""
-        return self.prepare(home, expert_ids, experts)()
 
     def _home_size(self, rows: int) -> int:
         return -(-rows // self._replica.size)

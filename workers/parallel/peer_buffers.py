@@ -16,21 +16,17 @@ class PeerBuffers(ABC):
         self.timeout: float | None = None  # the seconds after which a barrier fails
 
     @abstractmethod
-    def write(self, x: Tensor, start: int, stride: int, wanted: Tensor | None = None) -> None:
+    def exchange(self, x: Tensor, start: int, stride: int, wanted: Tensor | None = None) -> None:
         """Put row i at byte `start + i * stride` of every rank's buffer. Sizes are multiples of 16 bytes.
 
         `x` is [rows, columns], or [ranks, rows, columns] to give each rank its own. Then a row is left out
-        where the int32 `wanted`, [ranks, rows], is negative.
+        where the int32 `wanted`, [ranks, rows], is negative. Every rank gives an `x` of the same size, and
+        what the device does next comes after all of their writes.
         """
 
     @abstractmethod
     def barrier(self) -> None:
         """What the device does next comes after all that every rank did before this call."""
-
-    def exchange(self, x: Tensor, start: int, stride: int, wanted: Tensor | None = None) -> None:
-        """`write`, and then `barrier`. Every rank gives an `x` of the same size."""
-        self.write(x, start, stride, wanted)
-        self.barrier()
 
 
 class SymmetricGather:

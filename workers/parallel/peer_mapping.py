@@ -34,14 +34,9 @@ class GpuBuffers(PeerBuffers):
         self._semaphores = self._addresses + BUFFER_BYTES
         mapped.zero_()
 
-    def write(self, x: Tensor, start: int, stride: int, wanted: Tensor | None = None) -> None:
-        from samebits.kernels.cuda.peers.write import write  # it imports Triton
-
-        write(x, wanted, self._addresses, self.index, start, stride)
-
     def exchange(self, x: Tensor, start: int, stride: int, wanted: Tensor | None = None) -> None:
         """In one kernel, during which the next product can already fetch its weights."""
-        from samebits.kernels.cuda.peers.write import Signals, write
+        from samebits.kernels.cuda.peers.write import Signals, write  # it imports Triton
 
         signals = Signals(self._semaphores, round(1e9 * (self.timeout or 0)))
         write(x, wanted, self._addresses, self.index, start, stride, signals)

@@ -95,7 +95,7 @@ class StandInBuffers(PeerBuffers):
         self._link = link
         self._addresses: dict[int, Tensor] = {}  # by the bytes from one peer's columns to the next's
 
-    def write(self, x: Tensor, start: int, stride: int, wanted: Tensor | None = None) -> None:
+    def exchange(self, x: Tensor, start: int, stride: int, wanted: Tensor | None = None) -> None:
         """Rows that are not `wanted` keep an earlier answer, which is finite."""
         with self._link.transfer(x.shape[-2] * stride * (self.size - 1) // self.size, direct=True):
             (self._by_kernel if x.is_cuda else self._by_copy)(x, start, stride, wanted)
@@ -117,7 +117,7 @@ class StandInBuffers(PeerBuffers):
             torch.where(wanted[0, :, None] >= 0, x[0], target[:, 0], out=target[:, 0])
 
     def barrier(self) -> None:
-        """Its time is part of the write's."""
+        """Its time is part of an exchange's."""
 
 
 class StandInTensorParallel(TensorParallel):

@@ -10,6 +10,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
+from samebits.kernels.cuda.hopper.epilogue import as_outputs, finish_dense
 from samebits.kernels.cuda.hopper.pipeline import (
     Shared,
     announce,
@@ -23,12 +24,10 @@ from samebits.kernels.cuda.hopper.pipeline import (
 from samebits.kernels.cuda.hopper.streaming import (
     FETCHER_REGISTERS,
     Operand,
-    as_outputs,
     ask,
     computed_now,
     describe_input,
     fill,
-    finish_dense,
     input_buffers,
     load_scales,
     prefetch_scales,

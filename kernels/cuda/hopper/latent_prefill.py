@@ -59,7 +59,7 @@ def _strip_width(size: int) -> int:
 
 @gluon.constexpr_function
 def _strip_count(size: int) -> int:
-    return size // _strip_width(size)
+    return int(size // _strip_width(size))
 
 
 @gluon.jit

@@ -11,6 +11,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
+from samebits.kernels.cuda.hopper.epilogue import as_outputs, finish_dense, store_tile
 from samebits.kernels.cuda.hopper.pipeline import (
     Shared,
     await_turn,
@@ -21,11 +22,9 @@ from samebits.kernels.cuda.hopper.pipeline import (
 )
 from samebits.kernels.cuda.hopper.streaming import (
     Operand,
-    as_outputs,
     ask,
     describe_input,
     fill,
-    finish_dense,
     input_buffers,
     load_scales,
     pause_for,
@@ -35,7 +34,6 @@ from samebits.kernels.cuda.hopper.streaming import (
     start_early,
     step_count,
     step_operands,
-    store_tile,
     thread_numbers,
     widen,
 )

@@ -14,6 +14,7 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from samebits.kernels.cuda.hopper.chains import Guards, sum_by_warps, sum_in_group
+from samebits.kernels.cuda.hopper.epilogue import as_outputs, finish_dense, store_tile
 from samebits.kernels.cuda.hopper.pipeline import (
     Shared,
     announce,
@@ -33,17 +34,14 @@ from samebits.kernels.cuda.hopper.pipeline import (
 from samebits.kernels.cuda.hopper.streaming import (
     FETCHER_REGISTERS,
     Operand,
-    as_outputs,
     ask,
     describe_input,
-    finish_dense,
     input_buffers,
     pause_for,
     prefetch_scales,
     prepare,
     start_early,
     step_count,
-    store_tile,
     thread_numbers,
     widen,
 )

@@ -40,7 +40,7 @@ def exchange_on_all(tokens, *, choices=range(14), round_robin=False, padded=Fals
             return answer(received, held[numbers]).masked_fill(numbers[..., None] < 0, torch.nan)
 
         exchange.begin(count, rows, padded=padded)
-        answers = exchange.dispatch(x, expert_ids, experts_here)
+        answers = exchange.prepare(x, expert_ids, experts_here)()
         assert_same_bits(answers[:count], answer(x, expert_ids)[:count])
         return group.moved
 

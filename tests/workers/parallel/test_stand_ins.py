@@ -9,6 +9,7 @@ import torch
 
 from samebits.workers.config import EngineConfig
 from samebits.workers.engine import Engine
+from samebits.workers.models.mlp_blocks import Mlp
 from samebits.workers.parallel import link
 from samebits.workers.parallel.communicator import Communicator
 from samebits.workers.parallel.experts import ExpertExchange, ExpertSizes
@@ -105,7 +106,7 @@ def test_the_peers_real_tokens_pick_experts_evenly_whatever_this_rank_picks(
 
     for _ in range(steps):
         exchange.begin(tokens, rows, padded=padded)
-        assert exchange.dispatch(home, elsewhere, experts_here).isfinite().all()
+        assert exchange.prepare(home, elsewhere, experts_here).isfinite().all()()
     expected = steps * peer_tokens * SIZES.top_k / SIZES.experts
     counts = torch.tensor(picked, dtype=torch.int64).bincount(minlength=8)
     assert (counts - expected).abs().max() <= 4 * expected**0.5
@@ -166,3 +167,31 @@ def test_a_graph_holds_the_stream_up_at_each_replay():
         before = int(end)
         graph.replay()
         assert before <= int(start) <= int(end) - 1_000_000
+
+
+@pytest.mark.parametrize(
+    ("layout", "hints"),
+    [({"tp": 2}, (False, 1)), ({"tp": 2, "gather": "symm_mem"}, (True, 1)), ({"dp": 2}, (True, 2))],
+)
+def test_the_kernels_learn_what_the_layout_means_for_their_tiles(layout, hints):
+    with rehearsed(LATENT, **layout) as engine:
+        kernels = engine.runner.model.kernels
+    assert (kernels.runs_ahead, kernels.expert_ranks) == hints
+
+
+def test_an_eager_step_gathers_its_counts_before_the_shared_experts_and_its_rows_after_them():
+    calls = []
+
+    def noting(owner, name):
+        method = getattr(owner, name)
+        return patch.object(owner, name, lambda *arguments: calls.append(name) or method(*arguments))
+
+    with (
+        rehearsed(LATENT, dp=2) as engine,
+        noting(StandIns, "gather"),
+        noting(StandIns, "all_to_all"),
+        noting(Mlp, "__call__"),
+    ):
+        run(engine, REQUESTS[:1])
+    first = calls.index("all_to_all")
+    assert calls[first - 2 : first] == ["gather", "__call__"]
