@@ -33,6 +33,7 @@ def test_the_warm_up_meets_every_tile_of_deepseek_v3s_experts(monkeypatch):
     product = tiles.Product(7168, 2048, experts=256, slots=8)
     capacity = Capacity(tokens=8192, sequences=8, length=8192, block_size=64)
     runner = Mock(speculation=None, attention=Mock(capacity=capacity))
+    runner.model.tensor.overlap = None
     warmup.run_largest(runner)
     warmup.run_sizes(runner, capture=False)
 

@@ -106,7 +106,7 @@ def test_the_peers_real_tokens_pick_experts_evenly_whatever_this_rank_picks(
 
     for _ in range(steps):
         exchange.begin(tokens, rows, padded=padded)
-        assert exchange.prepare(home, elsewhere, experts_here).isfinite().all()()
+        assert exchange.prepare(home, elsewhere, experts_here)().isfinite().all()
     expected = steps * peer_tokens * SIZES.top_k / SIZES.experts
     counts = torch.tensor(picked, dtype=torch.int64).bincount(minlength=8)
     assert (counts - expected).abs().max() <= 4 * expected**0.5
