@@ -28,8 +28,9 @@ lint: $(INSTALLED)
 	"$$($(PYTHON) -c 'import sysconfig; print(sysconfig.get_path("scripts"))')/lint-imports"
 
 # Two at a time, because many tests wait for a server. Spinning threads would hold up the other.
+# Reordering would put files of one long test last, where they run alone.
 test: lint
-	OMP_WAIT_POLICY=passive $(PYTHON) -m pytest -m "not slow" -n 2 --dist loadfile $(ARGS)
+	OMP_WAIT_POLICY=passive $(PYTHON) -m pytest -m "not slow" -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-slow: $(INSTALLED)
 	$(PYTHON) -m pytest -m "slow and not large" $(ARGS)
