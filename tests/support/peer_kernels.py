@@ -40,10 +40,14 @@ def written(x, start, stride, wanted):
     return torch.stack(buffers)
 
 
-def differences():
+def interpret_without_a_gpu():
     triton.runtime.driver.set_active(AbsentGpu(90))
     tl.target_info.cuda_capability_geq = lambda *version: False  # the interpreter has no inline assembly
     writing.globaltimer = lambda: 0
+
+
+def differences():
+    interpret_without_a_gpu()
     for case in cases():
         expected = [torch.zeros(BYTES, dtype=torch.uint8) for _ in range(RANKS)]
         HostBuffers(expected, RANK).write(*case)

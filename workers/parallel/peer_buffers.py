@@ -13,7 +13,7 @@ class PeerBuffers(ABC):
 
     def __init__(self, own: Tensor, index: int, size: int) -> None:
         self.own, self.index, self.size = own, index, size
-        self.timeout: float | None = None  # the seconds after which a barrier fails
+        self.timeout: float | None = None  # the seconds after which a wait for the peers fails
 
     @abstractmethod
     def exchange(self, x: Tensor, start: int, stride: int, wanted: Tensor | None = None) -> None:
@@ -33,7 +33,7 @@ class SymmetricGather:
     """Each rank writes its columns where they belong in every rank's result.
 
     Results take turns in the two halves of the buffer. A fast rank can write to a half again only after the
-    barrier of the gather in between, and a slow one comes to that only when it has read the half.
+    gather in between, and a slow one joins that only when it has read the half.
     """
 
     def __init__(self, buffers: PeerBuffers) -> None:

@@ -80,7 +80,7 @@ def write(
     stride: int,
     signals: Signals | None = None,
 ) -> None:
-    """`PeerBuffers.write`, into the buffers at the int64 `addresses`.
+    """`PeerBuffers.exchange`, into the buffers at the int64 `addresses`.
 
     With `signals`, every rank must write as many bytes, and the kernel ends once all of theirs have arrived.
     """
