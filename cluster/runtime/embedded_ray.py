@@ -122,6 +122,9 @@ def _start(scratch: str, worker_environment: dict[str, str]) -> None:
         runtime_env={"env_vars": worker_environment},
         _temp_dir=f"{scratch}/ray",  # not `scratch` itself: Ray opens this one to every user
         _system_config={
+            # Nothing reads Ray's metrics, and their thread can crash a starting worker. It takes both.
+            "enable_metrics_collection": False,
+            "enable_open_telemetry": False,
             "enable_worker_prestart": False,
             "prestart_worker_first_driver": False,
             "worker_niceness": 0,  # by default the step loop would yield to every other process

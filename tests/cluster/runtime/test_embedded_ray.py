@@ -1,4 +1,4 @@
-"""A start of the embedded Ray that times out."""
+"""The start of the embedded Ray: its settings, and a start that times out."""
 
 import subprocess
 import sys
@@ -31,6 +31,28 @@ with embedded_ray():
     print(ray.get(ray.remote(lambda: "ran").remote()), raylets())
 print(raylets())
 """
+
+METRICS_SCRIPT = """
+import ray
+from ray.util.metrics import Counter
+from samebits.cluster.runtime.embedded_ray import embedded_ray
+
+@ray.remote
+def settings():
+    Counter("of_a_user").inc()  # a program that shares this Ray may still call it
+    config = ray._private.state.state.get_system_config()
+    return config.get("enable_metrics_collection"), config.get("enable_open_telemetry")
+
+with embedded_ray():
+    print(*ray.get(settings.remote()))
+"""
+
+
+@pytest.mark.slow
+def test_workers_export_no_ray_metrics():
+    command = [sys.executable, "-c", METRICS_SCRIPT]
+    done = subprocess.run(command, cwd=REPOSITORY, capture_output=True, text=True, timeout=PATIENCE)
+    assert done.stdout.split() == ["False", "False"], done.stderr
 
 
 @pytest.mark.slow
