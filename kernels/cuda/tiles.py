@@ -100,8 +100,11 @@ def write_table(table: dict[Product, list[Tile]]) -> None:
     TABLE.write_text("[\n" + ",\n".join(lines) + "\n]\n")
 
 
-def _fit(tile: Tile) -> Tile:
-    """Shorten the pipeline on a GPU with less shared memory than the one that was measured."""
+def fitted(tile: Tile, *, fp8: bool) -> Tile:
+    """A tile of the table as this GPU runs it. One with less shared memory gets a shorter pipeline."""
+    if hardware().capability == HOPPER:
+        return tile
+    tile = tile.portable(fp8=fp8)
     stage_bytes = (tile.tokens + tile.rows) * tile.depth * 2
     return replace(tile, stages=max(1, min(tile.stages, hardware().shared_bytes // stage_bytes - 1)))
 
@@ -111,9 +114,7 @@ def _nearest(product: Product) -> tuple[list[Tile], float]:
     """The tiles of the measured product that is most like this one, and what a token counts for there."""
     table = read_table()
     measured = min(table, key=product.distance)
-    tiles = table[measured]
-    if hardware().capability != HOPPER:
-        tiles = [_fit(tile.portable(fp8=product.fp8 or product.mxfp4)) for tile in tiles]
+    tiles = [fitted(tile, fp8=product.fp8 or product.mxfp4) for tile in table[measured]]
     return tiles, product.share / measured.share
 
 

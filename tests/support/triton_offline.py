@@ -55,11 +55,12 @@ def careless_divide(x):
 
 def launch_rare_tiles():
     """The table has these only for shapes that would take the interpreter too long."""
+    from samebits.kernels.cuda.tiles import fitted
     from tests.support import kernel_cases
     from tests.support.one_tile import IN_GROUP, LARGE_EXPERTS, OneTile
 
-    kernel_cases.linear(OneTile(IN_GROUP, "cpu"), tokens=1, rows=16, columns=1024, fp8=True)
-    kernel_cases.experts(OneTile(LARGE_EXPERTS, "cpu"), tokens=150)
+    kernel_cases.linear(OneTile(fitted(IN_GROUP, fp8=True), "cpu"), tokens=1, rows=16, columns=1024, fp8=True)
+    kernel_cases.experts(OneTile(fitted(LARGE_EXPERTS, fp8=False), "cpu"), tokens=150)
 
 
 def disassembled(kernel, folder):
