@@ -14,7 +14,7 @@ ray = pytest.importorskip("ray")
 TIMEOUT = "The current node timed out during startup. This could happen because the GCS is overloaded."
 
 # The first start fails as Ray's does, once its daemons are running.
-SCRIPT = f"""
+TIMEOUT_SCRIPT = f"""
 import psutil, ray
 from ray._private import services
 from samebits.cluster.runtime.embedded_ray import embedded_ray
@@ -48,17 +48,20 @@ with embedded_ray():
 """
 
 
+def run(script):
+    command = [sys.executable, "-c", script]
+    return subprocess.run(command, cwd=REPOSITORY, capture_output=True, text=True, timeout=PATIENCE)
+
+
 @pytest.mark.slow
 def test_workers_export_no_ray_metrics():
-    command = [sys.executable, "-c", METRICS_SCRIPT]
-    done = subprocess.run(command, cwd=REPOSITORY, capture_output=True, text=True, timeout=PATIENCE)
+    done = run(METRICS_SCRIPT)
     assert done.stdout.split() == ["False", "False"], done.stderr
 
 
 @pytest.mark.slow
 def test_the_second_try_runs_and_nothing_is_left_of_the_first():
-    command = [sys.executable, "-c", SCRIPT]
-    done = subprocess.run(command, cwd=REPOSITORY, capture_output=True, text=True, timeout=PATIENCE)
+    done = run(TIMEOUT_SCRIPT)
     assert done.stdout.split() == ["ran", "1", "0"], done.stderr
     assert "Trying again" in done.stderr and "Traceback" not in done.stderr
 
