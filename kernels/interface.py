@@ -104,6 +104,12 @@ class DecoderKernels(Protocol[GroupsT]):
     def embed(self, table: Matrix, ids: Tensor) -> Tensor:
         """The rows of a bf16 `table` that the int32 `ids` name."""
 
+    def embed_share(self, table: Matrix, ids: Tensor, first: int) -> Tensor:
+        """`embed`, by a `table` that has only the rows from `first` on. Any other id gets zero bytes."""
+        own = ids - first
+        nearest = own.clamp(0, table.rows - 1)
+        return self.embed(table, nearest).masked_fill((own != nearest)[:, None], 0).contiguous()
+
     @abstractmethod
     def linear(self, x: Tensor, weight: Matrix, dtype: torch.dtype = torch.bfloat16) -> Tensor:
         """[tokens, columns] to [tokens, rows], in bf16 or fp32."""

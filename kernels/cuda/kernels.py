@@ -1,5 +1,6 @@
 """The kernel set of a GPU."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property, partial
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from samebits.kernels.cuda.activations import activate, softcap
+from samebits.kernels.cuda.embedding import embed_share
 from samebits.kernels.cuda.matmul import dense_product, expert_product, mxfp4_product
 from samebits.kernels.cuda.mxfp4 import repack
 from samebits.kernels.cuda.norm import gated_norm, norm
@@ -54,6 +56,9 @@ class CudaKernels(KernelSet[ExpertGroups]):
         """Every matrix product gets its tile here, so that a tuner can try others."""
         tile = product_tile(product, tokens)
         return run(replace(tile, pace=0) if tile.pace and not self.runs_ahead else tile)
+
+    def embed_share(self, table: Matrix, ids: Tensor, first: int) -> Tensor:
+        return embed_share(table.values, ids, first)
 
     def linear(self, x: Tensor, weight: Matrix, dtype: torch.dtype = torch.bfloat16) -> Tensor:
         return self._dense(x, weight, False, dtype)
@@ -145,16 +150,18 @@ class CudaKernels(KernelSet[ExpertGroups]):
         if not (self.device.type == "cuda" and torch.cuda.is_current_stream_capturing()):
             return first(), second()
         main = torch.cuda.current_stream()
-        self._branch.wait_stream(main)
-        with torch.cuda.stream(self._branch):
+        branch = self._branches[main]
+        branch.wait_stream(main)
+        with torch.cuda.stream(branch):
             result = first()
         results = result, second()
-        main.wait_stream(self._branch)
+        main.wait_stream(branch)
         return results
 
     @cached_property
-    def _branch(self) -> torch.cuda.Stream:
-        return torch.cuda.Stream()  # type: ignore[no-untyped-call]
+    def _branches(self) -> dict[torch.cuda.Stream, torch.cuda.Stream]:
+        """One for each stream, since what a branch allocates is used there."""
+        return defaultdict(torch.cuda.Stream)
 
     def truncate(self, logits: Tensor, truncation: Truncation) -> Tensor:
         return truncate(logits, truncation)

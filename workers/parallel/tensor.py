@@ -64,9 +64,8 @@ class TensorParallel:
             return kernels.embed(table, token_ids)
         if self.symmetric_gather:
             self.symmetric_gather.begin()
-        own = token_ids - Share(self.group.index, self.group.size).of(vocabulary).start
-        nearest = own.clamp(0, table.rows - 1)
-        rows = kernels.embed(table, nearest).masked_fill((own != nearest)[:, None], 0).contiguous()
+        first = Share(self.group.index, self.group.size).of(vocabulary).start
+        rows = kernels.embed_share(table, token_ids, first)
         # Each byte is zero on all ranks but one, so an integer sum only moves it.
         self.group.add_(rows.view(torch.uint8))
         return rows
@@ -110,6 +109,8 @@ class TensorParallel:
 
 def _unpadded(shares: Tensor, vocabulary: int) -> Tensor:
     """From [ranks, rows, largest share] to [rows, vocabulary]."""
+    if shares.shape[1:].numel() * len(shares) == vocabulary and shares.shape[1] == 1:  # which needs no copy
+        return shares.view(1, vocabulary)
     *full, last = shares.unbind()
     return torch.cat([*full, last[:, : vocabulary - len(full) * shares.shape[2]]], dim=1)
 
