@@ -38,9 +38,9 @@ class ExpertSteps(Graphs):
         self._exchange.begin(tokens, rows, padded=bucket is not None)
         return rows
 
-    def forward(self, token_ids: Tensor, key: Hashable | None) -> Tensor:
+    def forward(self, token_ids: Tensor, key: Hashable | None, rows: Tensor | None = None) -> Tensor:
         # Not this rank's own key: the graph of a mixed step also serves a rank that only decodes.
-        return super().forward(token_ids, self._key)
+        return super().forward(token_ids, self._key, rows)
 
     def capture(self, rows: int, key: Hashable, *, decoding: bool) -> None:
         if not self._exchange.can_pad(rows):

@@ -25,7 +25,7 @@ def buckets(capacity: Capacity, *, decoding: bool) -> list[int]:
 class Graphs:
     """Runs `forward` through a graph where it has one, and eagerly otherwise."""
 
-    def __init__(self, forward: Callable[[Tensor], Tensor], max_rows: int, device: torch.device) -> None:
+    def __init__(self, forward: Callable[..., Tensor], max_rows: int, device: torch.device) -> None:
         self.replays = 0
         self._forward = forward
         self._token_ids = torch.zeros(max_rows, dtype=torch.int32, device=device)
@@ -42,16 +42,15 @@ class Graphs:
         index = bisect_left(sizes, tokens)
         return sizes[index] if index < len(sizes) else None
 
-    def forward(self, token_ids: Tensor, key: Hashable | None) -> Tensor:
-        """The graphs share their memory, so the result lasts only until the next call."""
-        rows = len(token_ids)
-        if (graph := self._graphs.get((rows, key))) is None:
-            return self._forward(token_ids)
+    def forward(self, token_ids: Tensor, key: Hashable | None, rows: Tensor | None = None) -> Tensor:
+        """As `Decoder.forward`. The graphs share their memory, so the result lasts until the next call."""
+        if (graph := self._graphs.get((len(token_ids), key))) is None:
+            return self._forward(token_ids, rows=rows)
         replay, hidden = graph
-        self._token_ids[:rows].copy_(token_ids)
+        self._token_ids[: len(token_ids)].copy_(token_ids)
         replay()
         self.replays += 1
-        return hidden
+        return hidden if rows is None else hidden.index_select(0, rows)
 
     def capture(self, rows: int, key: Hashable, *, decoding: bool) -> None:
         """Capture the step that attention has begun. One like it must have run before, to compile.

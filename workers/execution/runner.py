@@ -66,8 +66,11 @@ class Runner:
         arrays: Arrays = {"token_ids": np.array(batch.token_ids + [0] * (rows - tokens), np.int32)}
         if awaiting := len(batch.awaited_indexes):
             arrays["awaited_indexes"] = np.array(batch.awaited_indexes, np.int32)
+        drawn = tokens
         if not decoding:
-            arrays["drawn_rows"] = _drawn_rows(batch, layout)
+            drawn = len(drawn_rows := _drawn_rows(batch, layout))
+            # The last MLP takes only these. With a graph's number of rows, its kernels have been compiled.
+            arrays["drawn_rows"] = np.resize(drawn_rows, self.graphs.bucket(drawn, decoding=True) or drawn)
         inputs = upload(arrays | draws.inputs | scores.inputs, self.device)
         if awaiting:
             # A request that drew NO_TOKEN is about to fail. Until the host sees that, it runs on token 0.
@@ -76,13 +79,17 @@ class Runner:
 
         for source, target in batch.copies:
             self.attention.copy_block(source, target)
-        hidden = self.graphs.forward(inputs["token_ids"], self.attention.begin(layout, rows))
+        only = None if decoding or batch.scoring else inputs["drawn_rows"]
+        hidden = self.graphs.forward(inputs["token_ids"], self.attention.begin(layout, rows), only)
 
         def logits_at(chosen_rows: Tensor) -> Logits:
             return self.model.divided_logits(hidden.index_select(0, chosen_rows))
 
         kernels = self.attention.kernels
-        logits = self.model.divided_logits(hidden[:tokens]) if decoding else logits_at(inputs["drawn_rows"])
+        if decoding or only is not None:
+            logits = self.model.divided_logits(hidden[:drawn])
+        else:
+            logits = logits_at(inputs["drawn_rows"][:drawn])
         outputs = draws.launch(kernels, logits, inputs, self._download)
         outputs |= scores.launch(kernels, logits_at, inputs)
         outputs["faults"] = self.attention.faults[:tokens]

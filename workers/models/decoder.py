@@ -112,10 +112,11 @@ class Layer:
         attention: DecoderAttention,
         spec: ModelSpec,
         tensor: TensorParallel,
+        rows: Tensor | None = None,
     ) -> tuple[Tensor | None, Tensor]:
         """It takes and gives what has yet to be added to the residual, and the residual.
 
-        The third input is the layer's own embedding.
+        The third input is the layer's own embedding. With `rows`, only those go on after attention.
         """
         pending, residual, embedded = inputs
         x, residual = add_norm(kernels, spec, pending, residual, self.attention_gain)
@@ -126,6 +127,8 @@ class Layer:
             return None, _join_sum(kernels, spec, tensor, self.mlp(kernels, x), residual)
         x = _norm(kernels, spec, tensor.join(self.attend(kernels, x, attention)), self.attention_output_gain)
         x, residual = add_norm(kernels, spec, x, residual, self.mlp_gain)
+        if rows is not None:
+            x, residual, embedded = x[rows], residual[rows], None if embedded is None else embedded[rows]
         y = self.mlp(kernels, residual if self.beside else x)
         y = y if isinstance(self.mlp, SpreadMixture) else tensor.join(y)
         if self.beside:
@@ -163,8 +166,11 @@ class Decoder:
     head: Matrix
     tensor: TensorParallel
 
-    def forward(self, token_ids: Tensor, attention: DecoderAttention) -> Tensor:
-        """From int32 [rows] to bf16 [rows, hidden], after the final norm. Call `attention.begin` first."""
+    def forward(self, token_ids: Tensor, attention: DecoderAttention, rows: Tensor | None = None) -> Tensor:
+        """From int32 [rows] to bf16 [rows, hidden], after the final norm. Call `attention.begin` first.
+
+        With `rows`, it gives only those, and spares the others the last layer's MLP where it can.
+        """
         kernels, spec, tensor = self.kernels, self.spec, self.tensor
         residual, own = self._embed(self.embedding, token_ids, spec.multipliers.embedding), None
         if self.per_layer:
@@ -172,17 +178,22 @@ class Decoder:
             own = per_layer_inputs(kernels, spec, residual, own, *self.per_layer[1:])
         if tensor.overlap and splits(*residual.shape):
             hidden = tensor.overlap.run(self._run_layers, attention, residual, own)
-        else:
+        elif isinstance(self.layers[-1].mlp, SpreadMixture):  # its exchange is sized for the whole step
             hidden = self._run_layers(attention, residual, own)
+        else:
+            hidden, rows = self._run_layers(attention, residual, own, rows), None
         if attention.faults is not None:
             tensor.join_faults_(attention.faults, len(token_ids))
-        return hidden
+        return hidden if rows is None else hidden[rows]
 
-    def _run_layers(self, attention: DecoderAttention, residual: Tensor, own: Tensor | None) -> Tensor:
+    def _run_layers(
+        self, attention: DecoderAttention, residual: Tensor, own: Tensor | None, rows: Tensor | None = None
+    ) -> Tensor:
         pending = None
         for index, layer in enumerate(self.layers):
             inputs = pending, residual, None if own is None else own[:, index]
-            pending, residual = layer.run(self.kernels, inputs, attention, self.spec, self.tensor)
+            kept = rows if layer is self.layers[-1] else None
+            pending, residual = layer.run(self.kernels, inputs, attention, self.spec, self.tensor, kept)
         return add_norm(self.kernels, self.spec, pending, residual, self.final_gain)[0]
 
     def _embed(self, table: Matrix, token_ids: Tensor, factor: float) -> Tensor:

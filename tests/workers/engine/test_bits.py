@@ -128,7 +128,11 @@ def poison_embedding(engine, monkeypatch):
 def poison_logits(engine, monkeypatch):
     """Leaves the cache clean, and gives NaN logits after the POISON token."""
     forward = engine.runner.graphs.forward
-    monkeypatch.setattr(engine.runner.graphs, "forward", lambda ids, key: spoil(forward(ids, key), ids))
+
+    def spoiling(ids, key, rows):
+        return spoil(forward(ids, key, rows), ids if rows is None else ids[rows])
+
+    monkeypatch.setattr(engine.runner.graphs, "forward", spoiling)
 
 
 def spoil(rows, ids):

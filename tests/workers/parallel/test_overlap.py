@@ -72,8 +72,8 @@ def graphing_only_the_full_step(device):
         steps = engine.runner.graphs
         forward = steps.forward
 
-        def noting(token_ids, key):
-            before, hidden = steps.replays, forward(token_ids, key)
+        def noting(token_ids, *rest):
+            before, hidden = steps.replays, forward(token_ids, *rest)
             replayed.extend([len(token_ids)] * (steps.replays - before))
             return hidden
 
