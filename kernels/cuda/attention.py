@@ -1,8 +1,9 @@
 """The TRITON_ATTN and TRITON_MLA backends."""
 
+from abc import abstractmethod
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -33,7 +34,10 @@ _WINDOW_PARTIAL_BYTES = 16 << 20, 16 << 20
 _MAX_GRID_HEIGHT = 65535
 # Each phase's job span takes 16 bytes, since Triton compiles again for another alignment.
 _SPAN = 4
-_HEADER = 3 * _SPAN
+_HEADER = 4 * _SPAN
+# With MLA, a step of at most so many lanes takes the kernels of hopper/latent_decode.py.
+_FEW_LANES = 32
+_MERGED_JOBS_AT_ONCE = 16
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,21 @@ class _Phase:
 
     config: paged_attention.AttentionConfig
     job_span: Tensor
+
+
+class _Call(NamedTuple):
+    """One layer's tensors. The cache is a row for each key."""
+
+    queries: Tensor
+    extra_queries: Tensor | None  # with MLA, their rotated parts
+    cache: Tensor
+    out: Tensor
+    sinks: Tensor | None
+
+    @property
+    def both_queries(self) -> tuple[Tensor, Tensor]:
+        assert self.extra_queries is not None
+        return self.queries, self.extra_queries
 
 
 class _TritonPaged(PagedAttention):
@@ -58,13 +77,15 @@ class _TritonPaged(PagedAttention):
         self._group = shape.heads // shape.kv_heads
         decode_tile = attention_tile(shape, decode=True)
         decode_config = self._config(decode_tile)
-        partial_size = shape.kv_heads * decode_config.lanes * (decode_config.padded_size + 2)
+        # hopper/latent_decode.py has a top, a total and a count of arrivals for each strip of columns.
+        strips = max(shape.latent_size // 32, shape.kv_heads)
+        partial_size = decode_config.lanes * (shape.kv_heads * decode_config.padded_size + 2 * strips)
         bounds = _WINDOW_PARTIAL_BYTES if shape.window else _PARTIAL_BYTES
         least, most = (size // (partial_size * torch.float32.itemsize) for size in bounds)
         decode_jobs = capacity.sequences * decode_config.jobs_a_row
         partials = min(max(decode_jobs * ceil_div(capacity.length, KEY_CHUNK), least), most)
         self._partials = torch.empty((partials, partial_size), dtype=torch.float32, device=self.device)
-        self._arrivals = self._integers(partials, shape.kv_heads)
+        self._arrivals = self._integers(partials, strips)
         self._jobs_at_once = ceil_div(hardware().processors * decode_tile.programs, shape.kv_heads)
 
         prefill_tile = attention_tile(shape, decode=False)
@@ -72,7 +93,7 @@ class _TritonPaged(PagedAttention):
         self._specialized = lanes is not None
         prefill_tile = replace(prefill_tile, lanes=lanes or prefill_tile.lanes)
         most_jobs = (
-            decode_jobs
+            2 * decode_jobs
             + 2 * partials
             + capacity.tokens * self._group // prefill_tile.lanes
             + capacity.sequences
@@ -84,6 +105,7 @@ class _TritonPaged(PagedAttention):
         self._decode = _Phase(decode_config, spans[0])
         self._prefill = _Phase(self._config(prefill_tile), spans[1])
         self._prefixes = _Phase(self._config(prefix_tile(shape)), spans[2])
+        self._merges = spans[3]
         self._places = self._step[_HEADER:]
         self._prefilling = self._sharing = False
 
@@ -124,6 +146,7 @@ class _TritonPaged(PagedAttention):
             prefill = self._whole_jobs(layout, ~decoding, self._prefill.config.lanes)
 
         phases = [work.longest_first(jobs) if len(jobs) else jobs for jobs in (decode, prefill, shared)]
+        phases.append(work.last_pieces(decode) if self.shape.uses_mla else decode[:0])
         tables_at = _HEADER + places.size
         members_at = tables_at + layout.blocks.size
         header, jobs_at = [], members_at + members.size
@@ -150,74 +173,69 @@ class _TritonPaged(PagedAttention):
         members = np.column_stack([layout.first_rows[found.sequences], first_partials[own_jobs]])
         return jobs, prefixes.prefix_jobs(found, layout, self._group, self._prefixes.config.lanes), members
 
+    def _run(
+        self, kernel: Any, phase: _Phase, tile: AttentionTile, programs: int, call: _Call, *arguments: object
+    ) -> None:
+        config = phase.config
+        parts = [
+            TensorDescriptor.from_tensor(call.cache, [KEY_TILE, width]) if config.by_tma else call.cache
+            for width in (config.padded_size, config.extra)
+            if width
+        ]
+        launch(
+            kernel,
+            (config.kv_heads, min(programs, _MAX_GRID_HEIGHT)),
+            *(call.queries, call.extra_queries, parts[0], parts[-1] if config.extra else None, self._step),
+            *(phase.job_span, *arguments, Constants(config)),
+            num_warps=tile.warps,
+            num_stages=tile.stages,
+            maxnreg=tile.registers,
+        )
+
     def _attend(
         self, layer: int, queries: Tensor, extra_queries: Tensor | None, sinks: Tensor | None
     ) -> Tensor:
-        out = torch.empty_like(queries)
-        rows = len(queries)
-        cache = self.cache[layer].flatten(0, -2)
-
-        def run(kernel: Any, phase: _Phase, tile: AttentionTile, programs: int, *arguments: object) -> None:
-            config = phase.config
-            parts = [
-                TensorDescriptor.from_tensor(cache, [KEY_TILE, width]) if config.by_tma else cache
-                for width in (config.padded_size, config.extra)
-                if width
-            ]
-            launch(
-                kernel,
-                (config.kv_heads, min(programs, _MAX_GRID_HEIGHT)),
-                *(queries, extra_queries, parts[0], parts[-1] if config.extra else None, self._step),
-                *(phase.job_span, *arguments, Constants(config)),
-                num_warps=tile.warps,
-                num_stages=tile.stages,
-                maxnreg=tile.registers,
-            )
-
-        sequences = min(rows, self.capacity.sequences)
+        call = _Call(
+            queries, extra_queries, self.cache[layer].flatten(0, -2), torch.empty_like(queries), sinks
+        )
+        sequences = min(len(queries), self.capacity.sequences)
         if self._prefilling:
-            jobs = ceil_div(rows * self._group, self._prefill.config.lanes)
+            jobs = ceil_div(len(queries) * self._group, self._prefill.config.lanes)
             jobs += min(sequences, self._jobs_at_once)
             if self._specialized:
-                self._prefill_on_hopper(jobs, queries, extra_queries, cache, out)
+                self._prefill_on_hopper(min(jobs * self.shape.kv_heads, hardware().processors), call)
             else:
                 tile = attention_tile(self.shape, decode=False)
-                run(
-                    paged_attention.attend, self._prefill, tile, jobs, None, self._arrivals, out, sinks, False
+                self._run(
+                    paged_attention.attend,
+                    self._prefill,
+                    tile,
+                    jobs,
+                    call,
+                    None,
+                    None,
+                    call.out,
+                    sinks,
+                    False,
                 )
         if self._sharing:
             tile, decode = prefix_tile(self.shape), Constants(self._decode.config)
             resident = max(hardware().processors * tile.programs // self.shape.kv_heads, 1)
-            run(paged_attention.attend_prefixes, self._prefixes, tile, resident, self._partials, decode)
-        tile = attention_tile(self.shape, decode=True, rows=rows)
-        jobs = sequences * self._decode.config.jobs_a_row
+            self._run(
+                paged_attention.attend_prefixes, self._prefixes, tile, resident, call, self._partials, decode
+            )
+        self._run_decodes(sequences * self._decode.config.jobs_a_row, call, self._arrivals)
+        return call.out
+
+    def _run_decodes(self, jobs: int, call: _Call, arrivals: Tensor | None) -> None:
+        """There are at most so many `jobs`, before any is split."""
+        tile = attention_tile(self.shape, decode=True, rows=len(call.queries))
         programs = max(jobs, min(32 * jobs, 4 * self._jobs_at_once))
-        run(
-            paged_attention.attend,
-            self._decode,
-            tile,
-            programs,
-            self._partials,
-            self._arrivals,
-            out,
-            sinks,
-            self._sharing,
-        )
-        return out
+        ends = self._partials, arrivals, call.out, call.sinks
+        self._run(paged_attention.attend, self._decode, tile, programs, call, *ends, self._sharing)
 
-    def _prefill_on_hopper(
-        self, job_count: int, queries: Tensor, extra_queries: Tensor | None, cache: Tensor, out: Tensor
-    ) -> None:
-        from samebits.kernels.cuda.hopper.head_prefill import prefill_heads
-        from samebits.kernels.cuda.hopper.latent_prefill import prefill_latents
-
-        config, jobs = self._prefill.config, (self._step, self._prefill.job_span)
-        programs = min(job_count * config.kv_heads, hardware().processors)
-        if extra_queries is None:
-            prefill_heads(programs, queries, cache, jobs, out, config)
-        else:
-            # The decode kernel comes after, so its partial states' memory is free.
-            prefill_latents(programs, (queries, extra_queries), cache, jobs, self._partials, out, config)
+    @abstractmethod
+    def _prefill_on_hopper(self, programs: int, call: _Call) -> None: ...
 
 
 class TritonAttention(_TritonPaged, HeadAttention):
@@ -240,8 +258,22 @@ class TritonAttention(_TritonPaged, HeadAttention):
         )
         return self._attend(layer, queries, None, sinks)
 
+    def _prefill_on_hopper(self, programs: int, call: _Call) -> None:
+        from samebits.kernels.cuda.hopper.head_prefill import prefill_heads
+
+        jobs = self._step, self._prefill.job_span
+        prefill_heads(programs, call.queries, call.cache, jobs, call.out, self._prefill.config)
+
 
 class TritonLatentAttention(_TritonPaged, LatentAttention):
+    def __init__(
+        self, kernels: KernelSet[Any], shape: AttentionShape, capacity: Capacity, rotary: Tensor
+    ) -> None:
+        super().__init__(kernels, shape, capacity, rotary)
+        spreads = hardware().has_gluon and capacity.block_size >= KEY_TILE and shape.heads <= _FEW_LANES
+        keys = ceil_div(capacity.length, KEY_TILE) * KEY_TILE
+        self._scores = self._partials.new_empty((_FEW_LANES if spreads else 0, keys))
+
     def store(self, layer: int, turning: Tensor, latents: Tensor, gain: Tensor, epsilon: float) -> Tensor:
         shape = self.shape
         turned = turning.new_empty(turning.shape)
@@ -259,3 +291,31 @@ class TritonLatentAttention(_TritonPaged, LatentAttention):
 
     def mix(self, layer: int, absorbed: Tensor, turned: Tensor) -> Tensor:
         return self._attend(layer, absorbed.contiguous(), turned.contiguous(), None)
+
+    def _prefill_on_hopper(self, programs: int, call: _Call) -> None:
+        from samebits.kernels.cuda.hopper.latent_prefill import prefill_latents
+
+        # The decode kernel comes after, so its partial states' memory is free.
+        jobs = self._step, self._prefill.job_span
+        prefill_latents(
+            programs, call.both_queries, call.cache, jobs, self._partials, call.out, self._prefill.config
+        )
+
+    def _run_decodes(self, jobs: int, call: _Call, arrivals: Tensor | None) -> None:
+        config = self._decode.config
+        if len(call.queries) * self._group <= len(self._scores) and not self._sharing:
+            from samebits.kernels.cuda.hopper.latent_decode import decode_latents
+
+            scratch = self._scores, self._partials, self._arrivals
+            decode_latents(
+                call.both_queries, call.cache, (self._step, self._decode.job_span), scratch, call.out, config
+            )
+            return
+        super()._run_decodes(jobs, call, None)
+        launch(
+            paged_attention.merge_pieces,
+            (1, min(jobs, _MERGED_JOBS_AT_ONCE), min(config.lanes, self._group)),
+            *(self._step, self._merges, self._partials, call.out, Constants(config)),
+            num_warps=2,
+            maxnreg=128,  # or the compiler would save registers by loading one state at a time
+        )

@@ -1,25 +1,32 @@
 """The attention kernel: one algorithm for prefill and decode, with heads or with latents."""
 
 from dataclasses import dataclass
-from typing import TypeAlias
 
 import triton
 import triton.language as tl
 
 from samebits.kernels import arithmetic
 from samebits.kernels.cuda import work
-from samebits.kernels.cuda.elementary import INFINITY, LOG2_E, exp2
+from samebits.kernels.cuda.elementary import INFINITY
 from samebits.kernels.cuda.launch import admit_next, ceil_div, power_of_two, wait_for_previous
+from samebits.kernels.cuda.softmax_states import (
+    ONES,
+    State,
+    add_tile,
+    empty,
+    is_last_piece,
+    load_partial,
+    merge,
+    merge_partials,
+    partial_places,
+    store_output,
+    store_partial,
+)
 
 TILE = tl.constexpr(arithmetic.KEY_TILE)
-_CHUNK = tl.constexpr(arithmetic.KEY_CHUNK)
-LOWEST = tl.constexpr(arithmetic.LOWEST_SCORE)
+CHUNK = tl.constexpr(arithmetic.KEY_CHUNK)
 FIELDS = tl.constexpr(len(work.Field))
-# The narrowest matrix of ones that a tensor core multiplies by.
-ONES = tl.constexpr(8)
-
-# For each lane: the highest score [lanes], the total weight [lanes] and the weighted values [lanes, size].
-State: TypeAlias = tl.tuple
+_MERGED_AT_ONCE = tl.constexpr(9)
 
 
 @dataclass(frozen=True)
@@ -52,28 +59,6 @@ class AttentionConfig:
     def block_rows(self) -> int:
         """The cache is read as rows of `size + extra` elements."""
         return self.block_size * (1 if self.extra else 2 * self.kv_heads)
-
-
-@triton.jit
-def _empty(CONFIG: tl.constexpr) -> State:
-    return (
-        tl.full((CONFIG.lanes,), LOWEST, tl.float32),
-        tl.zeros((CONFIG.lanes,), tl.float32),
-        tl.zeros((CONFIG.lanes, CONFIG.padded_size), tl.float32),
-    )
-
-
-@triton.jit
-def merge_factors(first_top: tl.tensor, second_top: tl.tensor) -> tl.tuple:
-    """The top of two merged states, and what each is multiplied by."""
-    top = tl.maximum(first_top, second_top)
-    return top, exp2(first_top - top, False), exp2(second_top - top, False)
-
-
-@triton.jit
-def _merge(first: State, second: State) -> State:
-    top, a, b = merge_factors(first[0], second[0])
-    return top, first[1] * a + second[1] * b, first[2] * a[:, None] + second[2] * b[:, None]
 
 
 @triton.jit
@@ -140,7 +125,6 @@ def _attend_chunk(
     cache, extra_cache = caches
     top, sums = state[0], state[2]
     totals = tl.broadcast_to(state[1][:, None], (CONFIG.lanes, ONES))
-    ones = tl.full((TILE, ONES), 1.0, tl.float32).to(tl.bfloat16)
     tl.assume(start < end)
     for at in range(start, end, TILE):
         rows = _cache_rows(table, at, end, CONFIG) + tl.program_id(0) * CONFIG.block_size
@@ -158,47 +142,8 @@ def _attend_chunk(
         if CONFIG.window:
             seen = tl.arange(0, TILE)[None, :] > (positions - at - CONFIG.window)[:, None]
             scores = tl.where(seen, scores, -INFINITY)
-        new_top = tl.maximum(top, tl.max(scores, 1))
-        fade = exp2(top - new_top, False)[:, None]
-        weights = exp2(scores - new_top[:, None], False).to(tl.bfloat16)
-        totals *= fade
-        sums *= fade
-        totals = tl.dot(weights, ones, totals)
-        sums = tl.dot(weights, values, sums)
-        top = new_top
+        top, totals, sums = add_tile(top, totals, sums, scores, values)
     return top, tl.max(totals, 1), sums
-
-
-@triton.jit
-def _partial_places(partials: tl.tensor, partial: tl.tensor, lanes: tl.tensor, DECODE: tl.constexpr) -> State:
-    """A partial state lies in memory as its sums, then its tops, then its totals."""
-    size: tl.constexpr = DECODE.padded_size
-    state = partials + (partial * DECODE.kv_heads + tl.program_id(0)) * (DECODE.lanes * (size + 2))
-    tops = state + DECODE.lanes * size + lanes
-    return tops, tops + DECODE.lanes, (state + lanes * size)[:, None] + tl.arange(0, size)
-
-
-@triton.jit
-def _store_partial(places: State, state: State, active: tl.tensor) -> None:
-    tl.store(places[0], state[0], active)
-    tl.store(places[1], state[1], active)
-    tl.store(places[2], state[2], active[:, None])
-
-
-@triton.jit
-def _load_partial(partials: tl.tensor, partial: tl.tensor, active: tl.tensor, CONFIG: tl.constexpr) -> State:
-    tops, totals, sums = _partial_places(partials, partial, tl.arange(0, CONFIG.lanes), CONFIG)
-    return tl.load(tops, active, LOWEST), tl.load(totals, active, 0.0), tl.load(sums, active[:, None], 0.0)
-
-
-@triton.jit
-def _merge_partials(
-    partials: tl.tensor, first: tl.tensor, count: tl.tensor, active: tl.tensor, CONFIG: tl.constexpr
-) -> State:
-    merged = _empty(CONFIG)
-    for partial in tl.range(first, first + count, num_stages=1, loop_unroll_factor=CONFIG.merged_at_once):
-        merged = _merge(merged, _load_partial(partials, partial, active, CONFIG))
-    return merged
 
 
 @triton.jit
@@ -208,7 +153,7 @@ def _head_numbers(rows: tl.tensor, lanes: tl.tensor, CONFIG: tl.constexpr) -> tl
 
 
 @triton.jit
-def _load_queries(
+def load_queries(
     queries: tl.tensor, extra_queries: tl.tensor, heads: tl.tensor, active: tl.tensor, CONFIG: tl.constexpr
 ) -> tl.tuple:
     columns = tl.arange(0, CONFIG.padded_size)[None, :]
@@ -218,19 +163,6 @@ def _load_queries(
         extra_columns = tl.arange(0, CONFIG.extra)[None, :]
         extra_query = tl.load(extra_queries + heads * CONFIG.extra + extra_columns, active[:, None], 0.0)
     return query, extra_query
-
-
-@triton.jit
-def _store_output(
-    out: tl.tensor, sinks: tl.tensor, heads: tl.tensor, state: State, active: tl.tensor, CONFIG: tl.constexpr
-) -> None:
-    if sinks is not None:
-        sink = tl.load(sinks + tl.reshape(heads, (CONFIG.lanes,)) % (CONFIG.kv_heads * CONFIG.group))
-        nothing = _empty(CONFIG)
-        state = _merge(state, (sink.to(tl.float32) * LOG2_E, nothing[1] + 1.0, nothing[2]))
-    columns = tl.arange(0, CONFIG.padded_size)[None, :]
-    result = state[2] * tl.div_rn(1.0, state[1])[:, None]
-    tl.store(out + heads * CONFIG.size + columns, result, active[:, None] & (columns < CONFIG.size))
 
 
 @triton.jit
@@ -251,7 +183,7 @@ def attend(
     """Run the jobs of work.py. The grid is (key heads, any number), so that one graph serves every step.
 
     `job_span` holds where in `step` the jobs start, and their number. `partials` is None where no job is
-    split. `arrivals` is all zeros before and after.
+    split, and `arrivals` where another kernel merges the pieces.
     """
     admit_next()
     jobs, caches = step + tl.load(job_span), (cache, extra_cache)
@@ -264,42 +196,42 @@ def attend(
         lanes = tl.arange(0, CONFIG.lanes)
         active, rows = lanes < lane_count, (first_lane + lanes) // CONFIG.group
         heads = _head_numbers(rows, first_lane + lanes, CONFIG)
-        asking = _load_queries(queries, extra_queries, heads, active, CONFIG)
-        first_chunk, first_position = key_start // _CHUNK, first_lane // CONFIG.group + shift
+        asking = load_queries(queries, extra_queries, heads, active, CONFIG)
+        first_chunk, first_position = key_start // CHUNK, first_lane // CONFIG.group + shift
 
-        state = _empty(CONFIG)
+        state = empty(CONFIG.lanes, CONFIG)
         if AFTER_PREFIXES:
-            state = _merge_partials(
+            state = merge_partials(
                 partials, first_partial, tl.where(pieces > 0, 0, first_chunk), active, CONFIG
             )
-        for chunk_start in range(first_chunk * _CHUNK, key_end, _CHUNK):
-            chunk, start, end = _empty(CONFIG), chunk_start, tl.minimum(chunk_start + _CHUNK, key_end)
+        for chunk_start in range(first_chunk * CHUNK, key_end, CHUNK):
+            chunk, start, end = (
+                empty(CONFIG.lanes, CONFIG),
+                chunk_start,
+                tl.minimum(chunk_start + CHUNK, key_end),
+            )
             if CONFIG.window:
                 start = tl.maximum(start, tl.maximum(first_position - CONFIG.window + 1, 0) // TILE * TILE)
             if AFTER_PREFIXES:  # a prefix may end within a chunk
                 start = tl.maximum(start, key_start)
                 begun = lanes < tl.where(start > chunk_start, lane_count, 0)
-                chunk = _load_partial(partials, first_partial + first_chunk, begun, CONFIG)
+                chunk = load_partial(
+                    partial_places(partials, first_partial + first_chunk, lanes, CONFIG), begun
+                )
             chunk = _attend_chunk(
                 chunk, asking, rows + shift, first_position, caches, table, start, end, CONFIG
             )
-            state = _merge(state, chunk)
+            state = merge(state, chunk)
 
         if partials is None:  # noqa: SIM114  # decided when compiling
-            _store_output(out, sinks, heads, state, active, CONFIG)
+            store_output(out, sinks, heads, state, active, CONFIG)
         elif pieces == 0:
-            _store_output(out, sinks, heads, state, active, CONFIG)
+            store_output(out, sinks, heads, state, active, CONFIG)
         else:
-            _store_partial(
-                _partial_places(partials, first_partial + first_chunk, lanes, CONFIG), state, active
-            )
-            # The whole program's stores must come before the one thread that announces them.
-            tl.debug_barrier()
-            arrived = arrivals + first_partial * CONFIG.kv_heads + tl.program_id(0)
-            if tl.atomic_add(arrived, 1, sem="acq_rel") == pieces - 1:
-                tl.store(arrived, 0)
-                merged = _merge_partials(partials, first_partial, chunks, active, CONFIG)
-                _store_output(out, sinks, heads, merged, active, CONFIG)
+            store_partial(partial_places(partials, first_partial + first_chunk, lanes, CONFIG), state, active)
+            if arrivals is not None and is_last_piece(arrivals, first_partial, pieces, CONFIG):
+                merged = merge_partials(partials, first_partial, chunks, active, CONFIG)
+                store_output(out, sinks, heads, merged, active, CONFIG)
     if tl.program_id(1) == 0:  # even with no job, since the next kernel waits for this one alone
         wait_for_previous()
 
@@ -329,13 +261,51 @@ def attend_prefixes(
         table, start, end = step + tl.load(job + 3), tl.load(job + 4), tl.load(job + 5)
         member, own = members + lanes // CONFIG.group * (1 + DECODE.jobs_a_row), lanes % CONFIG.group
         heads = _head_numbers(tl.load(member, active, 0), lanes, CONFIG)
-        partial = tl.load(member + 1 + own // DECODE.lanes, active, 0) + start // _CHUNK
+        partial = tl.load(member + 1 + own // DECODE.lanes, active, 0) + start // CHUNK
         wait_for_previous()
-        asking = _load_queries(queries, extra_queries, heads, active, CONFIG)
+        asking = load_queries(queries, extra_queries, heads, active, CONFIG)
         positions = tl.zeros((CONFIG.lanes,), tl.int32) + end  # no key is masked
         state = _attend_chunk(
-            _empty(CONFIG), asking, positions, end, (cache, extra_cache), table, start, end, CONFIG
+            empty(CONFIG.lanes, CONFIG),
+            asking,
+            positions,
+            end,
+            (cache, extra_cache),
+            table,
+            start,
+            end,
+            CONFIG,
         )
-        _store_partial(_partial_places(partials, partial, own % DECODE.lanes, DECODE), state, active)
+        store_partial(partial_places(partials, partial, own % DECODE.lanes, DECODE), state, active)
     if tl.program_id(1) == 0:
+        wait_for_previous()
+
+
+@triton.jit
+def merge_pieces(
+    step: tl.tensor,
+    job_span: tl.tensor,
+    partials: tl.tensor,
+    out: tl.tensor,
+    CONFIG: tl.constexpr,
+) -> None:
+    """For MLA, whose states are too large for one program to merge quickly. The jobs are one piece of each
+    that was split, and the grid is (1, any number, a job's lanes)."""
+    admit_next()
+    jobs, lane = step + tl.load(job_span), tl.program_id(2) + tl.arange(0, 1)
+    for number in range(tl.program_id(1), tl.load(job_span + 1), tl.num_programs(1)):
+        job = jobs + number * FIELDS
+        head, lane_count = (tl.load(job) + lane).to(tl.int64)[:, None], tl.load(job + 1)
+        first, chunks = tl.load(job + 6), tl.load(job + 7)
+        wait_for_previous()
+        state = empty(1, CONFIG)
+        for start in range(0, chunks, _MERGED_AT_ONCE):
+            loaded: tl.tuple = ()
+            for at in tl.static_range(_MERGED_AT_ONCE):
+                places = partial_places(partials, first + start + at, lane, CONFIG)
+                loaded += (load_partial(places, lane < tl.where(start + at < chunks, lane_count, 0)),)
+            for at in tl.static_range(_MERGED_AT_ONCE):  # an empty state changes nothing
+                state = merge(state, loaded[at])
+        store_output(out, None, head, state, lane < lane_count, CONFIG)
+    if tl.program_id(1) + tl.program_id(2) == 0:
         wait_for_previous()

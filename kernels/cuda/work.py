@@ -64,6 +64,11 @@ def longest_first(jobs: Ints) -> Ints:
     return jobs[np.argsort(jobs[:, Field.KEY_START] - jobs[:, Field.KEY_END], kind="stable")]
 
 
+def last_pieces(jobs: Ints) -> Ints:
+    """One of each job that was split. A whole job has no chunks."""
+    return jobs.compress(jobs[:, Field.KEY_START] // KEY_CHUNK == jobs[:, Field.CHUNKS] - 1, axis=0)
+
+
 def split_long_jobs(jobs: Ints, at_once: int, partials: int) -> tuple[Ints, Ints]:
     """Split by chunk the jobs that would outlast the rest, when `at_once` jobs run at a time, for as long
     as there is room among `partials` partial states. Also gives each unsplit job's first partial state."""

@@ -79,6 +79,11 @@ def norms(kernels, width):
     return [kernels.norm(x, gain, 1e-6), *kernels.add_norm(x, residual, gain, 1e-5, 0.22)]
 
 
+def embedding_share(kernels):
+    make = Inputs(kernels)
+    return [kernels.embed_share(make.matrix(20, 1100), make.place([39, 0, 40, 59, 60, 47], torch.int32), 40)]
+
+
 def gathered(kernels, tokens, **kind):
     """Every kernel that reads a gather in place. No tile's depth divides the second width."""
     make, results = Inputs(kernels), []
@@ -272,7 +277,14 @@ def attention(kernels, shape, block_size, normed=False, prompt=3, forks=(), rota
     outputs = [backend.attend(0, *inputs, extras, *sinks)[:tokens] for _ in range(2)]
     if shape.value_norm:  # as a layer that has no keys of its own
         outputs.append(backend.attend(0, make.normal(rows, shape.heads * shape.head_size), extras)[:tokens])
-    return [*outputs, backend.faults[:tokens] != 0]
+    outputs.append(backend.faults[:tokens] != 0)
+    # With MLA, a step of few lanes has kernels of its own.
+    for few, padded in (([1, 3], 2), ([4], 2), ([len(starts) - 1], 1)) if shape.uses_mla else ():
+        tables = np.concatenate([blocks[block_offsets[each] : block_offsets[each + 1]] for each in few])
+        offsets = np.cumsum([0, *sizes[few]], dtype=np.int32)
+        backend.begin(StepLayout(starts[few], counts[few], starts[few], offsets, tables), padded)
+        outputs.append(backend.attend(0, *(x[:padded] for x in inputs), extras)[: len(few)])
+    return outputs
 
 
 # Prefixes that end with a chunk and within one, one inside another, and before decodes that are split.
@@ -292,6 +304,7 @@ CASES = {
     "gathered": partial(gathered, tokens=2),
     "gathered, fp8": partial(gathered, tokens=12, fp8=True),
     "gathered, many tokens": partial(gathered, tokens=300),
+    "embedding share": embedding_share,
     "norms": partial(norms, width=4096),
     "norms, odd width": partial(norms, width=577),
     "softmax router": partial(route, experts=40, routing=Routing(8, normalize=True), biased=False),

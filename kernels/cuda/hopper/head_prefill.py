@@ -39,14 +39,8 @@ from samebits.kernels.cuda.hopper.pipeline import (
     sums_layout,
 )
 from samebits.kernels.cuda.launch import Constants, follow_previous, launch
-from samebits.kernels.cuda.paged_attention import (
-    LOWEST,
-    ONES,
-    TILE,
-    AttentionConfig,
-    cache_row,
-    merge_factors,
-)
+from samebits.kernels.cuda.paged_attention import TILE, AttentionConfig, cache_row
+from samebits.kernels.cuda.softmax_states import LOWEST, ONES, merge_factors
 
 _STAGES = gl.constexpr(4)
 

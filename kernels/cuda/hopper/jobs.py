@@ -6,7 +6,8 @@ from triton.experimental.gluon import language as gl
 from samebits.kernels import arithmetic
 from samebits.kernels.cuda.elementary import INFINITY, exp2
 from samebits.kernels.cuda.hopper.pipeline import Shared, column_numbers, rows_layout, sums_layout
-from samebits.kernels.cuda.paged_attention import FIELDS, ONES, TILE
+from samebits.kernels.cuda.paged_attention import FIELDS, TILE
+from samebits.kernels.cuda.softmax_states import ONES
 from samebits.kernels.cuda.tiles import GROUP_LANES
 
 CHUNK_TILES = gl.constexpr(arithmetic.KEY_CHUNK // arithmetic.KEY_TILE)
@@ -53,14 +54,20 @@ def lane_positions(first_lane: gl.tensor, shift: gl.tensor, CONFIG: gl.constexpr
 
 
 @gluon.jit
-def weigh(scores: gl.tensor, top: gl.tensor, tile: gl.tensor, positions: gl.tuple) -> gl.tuple:
-    """The chunk's new top, what its sums so far are multiplied by, and the tile's fp32 weights."""
+def masked(scores: gl.tensor, tile: gl.tensor, positions: gl.tuple) -> gl.tensor:
     if (tile + 1) * TILE > positions[1] + 1:
         keys = column_numbers(TILE, gl.constexpr(scores.type.layout))
         # A thread's keys differ by constants. With its own part on the right, those need no registers.
         scores = gl.where(
             (keys & ~6) <= (positions[0] - tile * TILE)[:, None] - (keys & 6), scores, -INFINITY
         )
+    return scores
+
+
+@gluon.jit
+def weigh(scores: gl.tensor, top: gl.tensor, tile: gl.tensor, positions: gl.tuple) -> gl.tuple:
+    """The chunk's new top, what its sums so far are multiplied by, and the tile's fp32 weights."""
+    scores = masked(scores, tile, positions)
     new_top = gl.maximum(top, gl.max(scores, 1))
     return new_top, exp2(top - new_top, False), exp2(scores - new_top[:, None], False)
 

@@ -1,8 +1,11 @@
-"""Prefill attention with latents. One warp fetches, one warp group scores, and two add up the values.
+"""Prefill attention with latents. One warp fetches, and two warp groups each add up half of the columns.
 
-A job's 64 lanes of sums fill half of the registers, so its chunks are merged through the L2 cache. The tile's
-weights take the place of its rotated keys in shared memory.
+Tiles come in pairs. Each group scores one and hands the other its weights, so one group's softmax runs beside
+the other's products. The weights take the place of the tile's rotated keys in shared memory. A job's sums
+fill half of the registers, so its chunks are merged through the L2 cache.
 """
+
+from typing import TypeAlias
 
 import triton.language as tl
 from torch import Tensor
@@ -12,6 +15,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from samebits.kernels.arithmetic import KEY_TILE
+from samebits.kernels.cuda.elementary import exp2
 from samebits.kernels.cuda.hopper.jobs import (
     CHUNK_TILES,
     LANES,
@@ -19,13 +23,12 @@ from samebits.kernels.cuda.hopper.jobs import (
     job_count,
     lane_positions,
     make_ones,
+    masked,
     read_job,
-    weigh,
 )
 from samebits.kernels.cuda.hopper.pipeline import (
     Shared,
     announce,
-    await_room,
     await_turn,
     barriers,
     buffers,
@@ -33,28 +36,23 @@ from samebits.kernels.cuda.hopper.pipeline import (
     describe,
     load_box,
     row_numbers,
-    slot,
     sums_layout,
 )
 from samebits.kernels.cuda.launch import Constants, follow_previous, launch
-from samebits.kernels.cuda.paged_attention import (
-    LOWEST,
-    ONES,
-    TILE,
-    AttentionConfig,
-    cache_row,
-    merge_factors,
-)
+from samebits.kernels.cuda.paged_attention import TILE, AttentionConfig, cache_row
+from samebits.kernels.cuda.softmax_states import LOWEST, ONES, merge_factors
 
-_STAGES = gl.constexpr(2)
-# What the scorer hands over for each lane with a tile. The last three are set where a chunk or a job ends.
-_FADE, _STATE_FACTOR, _CHUNK_FACTOR, _SCALE, _FACTORS = map(gl.constexpr, range(5))
+# The three buffers. Each holds 64 rows in pieces: strips of the latent part, then the rotated part.
+_FIRST, _SECOND, _QUERIES, _BUFFERS = map(gl.constexpr, range(4))
+# All strips, all rotated parts, and the barriers that say that a piece is filled and that it is free.
+Pieces: TypeAlias = gl.tuple
+# For each lane: the highest score, the total weight in each of ONES columns, and some strips of sums.
+State: TypeAlias = gl.tuple
 
 
 @gluon.constexpr_function
 def _strip_width(size: int) -> int:
-    """The sums are held in strips of columns, which are merged one after another."""
-    return min(size, 128)
+    return min(size // 2, 128)
 
 
 @gluon.constexpr_function
@@ -63,191 +61,271 @@ def _strip_count(size: int) -> int:
 
 
 @gluon.jit
-def _ask(sources: gl.tuple, row: gl.tensor, COLUMN: gl.constexpr, ring: gl.tuple, turn: gl.tensor) -> None:
-    """For 64 rows of a wide part, in strips. The last brings the rotated part, which starts at COLUMN."""
-    wide, rotated, filled, freed = ring
-    STRIPS: gl.constexpr = wide.shape[0] // rotated.shape[0]
-    for strip in gl.static_range(STRIPS):
-        piece = turn * STRIPS + strip
-        await_room(freed, piece)
-        arrival = slot(filled, piece)
-        mbarrier.expect(
-            arrival, sources[0].block_type.nbytes + (strip == STRIPS - 1) * sources[1].block_type.nbytes
-        )
-        load_box(sources[0], [row, strip * wide.shape[2]], arrival, slot(wide, piece))
-    load_box(sources[1], [row, COLUMN], arrival, slot(rotated, turn))
+def _piece(pieces: Pieces, buffer: gl.tensor, NUMBER: gl.constexpr) -> gl.tuple:
+    """Its memory and its two barriers."""
+    strips, rotated, filled, freed = pieces
+    STRIPS: gl.constexpr = strips.shape[0] // _BUFFERS
+    memory = rotated.index(buffer) if NUMBER == STRIPS else strips.index(buffer * STRIPS + NUMBER)
+    return memory, filled.index(buffer * (STRIPS + 1) + NUMBER), freed.index(buffer * (STRIPS + 1) + NUMBER)
+
+
+@gluon.jit
+def _free(pieces: Pieces, BUFFER: gl.constexpr, NUMBERS: gl.constexpr) -> None:
+    tl.debug_barrier()
+    for at in gl.static_range(len(NUMBERS)):
+        mbarrier.arrive(_piece(pieces, BUFFER, NUMBERS[at])[2])
+
+
+@gluon.jit
+def _ask(sources: gl.tuple, row: gl.tensor, pieces: Pieces, BUFFER: gl.constexpr, turn: gl.tensor) -> None:
+    STRIPS: gl.constexpr = pieces[0].shape[0] // _BUFFERS
+    for number in gl.static_range(STRIPS + 1):
+        memory, filled, freed = _piece(pieces, BUFFER, number)
+        if BUFFER != _QUERIES:
+            mbarrier.wait(freed, ~turn & 1)
+        source = sources[number // STRIPS]
+        column = 0 if BUFFER == _QUERIES and number == STRIPS else number * pieces[0].shape[2]
+        mbarrier.expect(filled, source.block_type.nbytes)
+        load_box(source, [row, column], filled, memory)
 
 
 @gluon.jit
 def _fetch(
-    queries: gl.tuple,
-    cache: gl.tuple,
-    jobs: gl.tuple,
-    query_ring: gl.tuple,
-    key_ring: gl.tuple,
-    CONFIG: gl.constexpr,
+    queries: gl.tuple, cache: gl.tuple, jobs: gl.tuple, pieces: Pieces, scored: Shared, CONFIG: gl.constexpr
 ) -> None:
+    """A pair that lacks its second tile gets the first again, which is then masked."""
     turn = 0
     for deal in range(job_count(jobs, CONFIG)):
         _, first_lane, _, _, table, tiles = read_job(jobs, deal, CONFIG)
-        _ask(queries, first_lane, 0, query_ring, deal)
-        for tile in range(tiles):
-            _ask(cache, cache_row(table, tile * TILE, CONFIG), CONFIG.size, key_ring, turn)
+        await_turn(scored, deal + 1)
+        _ask(queries, first_lane, pieces, _QUERIES, deal)
+        for tile in range(0, tiles, 2):
+            first = cache_row(table, tile * TILE, CONFIG)
+            second = cache_row(table, gl.minimum(tile + 1, tiles - 1) * TILE, CONFIG)
+            _ask(cache, first, pieces, _FIRST, turn)
+            _ask(cache, second, pieces, _SECOND, turn)
             turn += 1
 
 
 @gluon.jit
-def _factor(factors: Shared, turn: gl.tensor, WHICH: gl.constexpr) -> Shared:
-    return slot(factors, turn * _FACTORS + WHICH)
-
-
-@gluon.jit
-def _scores(query_ring: gl.tuple, key_ring: gl.tuple, turn: gl.tensor, CONFIG: gl.constexpr) -> gl.tensor:
-    STRIPS: gl.constexpr = _strip_count(CONFIG.size)
-    WIDTH: gl.constexpr = _strip_width(CONFIG.size)
+def _scores(pieces: Pieces, BUFFER: gl.constexpr, turn: gl.tensor) -> gl.tensor:
     coming = gl.zeros([LANES, TILE], gl.float32, sums_layout(LANES, TILE, 4))
-    for strip in gl.static_range(STRIPS):
-        piece = turn * STRIPS + strip
-        await_turn(key_ring[2], piece)
-        query, keys = query_ring[0].index(0).slice(strip * WIDTH, WIDTH, 1), slot(key_ring[0], piece)
-        coming = hopper.warpgroup_mma(query, keys.permute([1, 0]), coming, use_acc=strip > 0, is_async=True)
-    query, keys = query_ring[1].index(0), slot(key_ring[1], turn)
-    coming = hopper.warpgroup_mma(query, keys.permute([1, 0]), coming, is_async=True)
+    zero = turn >> 31  # or the compiler would keep the 72 operands' addresses in registers
+    for number in gl.static_range(pieces[0].shape[0] // _BUFFERS + 1):
+        keys, filled, _ = _piece(pieces, BUFFER + zero, number)
+        mbarrier.wait(filled, turn & 1)
+        query = _piece(pieces, _QUERIES + zero, number)[0]
+        coming = hopper.warpgroup_mma(query, keys.permute([1, 0]), coming, use_acc=number > 0, is_async=True)
     return hopper.warpgroup_mma_wait(0, [coming])
 
 
 @gluon.jit
-def _score(
-    jobs: gl.tuple,
-    query_ring: gl.tuple,
-    key_ring: gl.tuple,
-    handover: gl.tuple,
+def _hand_over(
+    scores: gl.tensor, top: gl.tensor, pieces: Pieces, handover: gl.tuple, BUFFER: gl.constexpr
+) -> gl.tuple:
+    """The new top and the tile's weights, which it also leaves for the other group."""
+    top = gl.maximum(top, gl.max(scores, 1))
+    weights = exp2(scores - top[:, None], False).to(gl.bfloat16)
+    tl.debug_barrier()  # every warp has read the rotated keys
+    pieces[1].index(BUFFER).store(weights)
+    handover[0].index(BUFFER).store(top)
+    hopper.fence_async_shared()
+    announce(handover[1], BUFFER)
+    return top, gl.convert_layout(weights, gl.DotOperandLayout(0, scores.type.layout, 2))
+
+
+@gluon.jit
+def _take_over(pieces: Pieces, handover: gl.tuple, BUFFER: gl.constexpr, turn: gl.tensor) -> gl.tuple:
+    LAYOUT: gl.constexpr = sums_layout(LANES, TILE, 4)
+    mbarrier.wait(handover[1].index(BUFFER), turn & 1)
+    top = handover[0].index(BUFFER).load(gl.SliceLayout(1, LAYOUT))
+    return top, pieces[1].index(BUFFER).load(gl.DotOperandLayout(0, LAYOUT, 2))
+
+
+@gluon.jit
+def _multiply(weights: gl.tensor, right: Shared, sums: gl.tensor) -> gl.tensor:
+    left = gl.convert_layout(weights, gl.DotOperandLayout(0, sums.type.layout, 2))
+    return hopper.warpgroup_mma(left, right, sums, is_async=True)
+
+
+@gluon.jit
+def _start_adding(
+    chunk: State,
+    weighed: gl.tuple,
+    pieces: Pieces,
     ones: Shared,
-    CONFIG: gl.constexpr,
+    BUFFER: gl.constexpr,
+    HALF: gl.constexpr,
+) -> gl.tuple:
+    top, weights = weighed
+    STRIPS: gl.constexpr = len(chunk) - 2
+    fade = exp2(chunk[0] - top, False)
+    coming: gl.tuple = ()
+    for strip in gl.static_range(STRIPS):
+        values, sums = _piece(pieces, BUFFER, HALF * STRIPS + strip)[0], chunk[strip + 2]
+        coming += (_multiply(weights, values, sums * by_lane(fade, sums)),)
+    totals = (_multiply(weights, ones.permute([1, 0]), chunk[1] * by_lane(fade, chunk[1])),)
+    coming = totals + coming
+    coming += (weights,)
+    return top, coming
+
+
+@gluon.constexpr_function
+def _last_read(strips: int, buffer: int, half: int) -> list[int]:
+    """The pieces that a group frees: its own strips, and the weights that it took over."""
+    return [*range(half * strips, (half + 1) * strips), *[2 * strips] * (buffer != half)]
+
+
+@gluon.jit
+def _end_adding(adding: gl.tuple, pieces: Pieces, BUFFER: gl.constexpr, HALF: gl.constexpr) -> State:
+    chunk = adding[:1] + hopper.warpgroup_mma_wait(0, adding[1])[:-1]
+    _free(pieces, BUFFER, _last_read(len(chunk) - 2, BUFFER, HALF))
+    return chunk
+
+
+@gluon.jit
+def _empty(CONFIG: gl.constexpr) -> State:
+    WIDTH: gl.constexpr = _strip_width(CONFIG.size)
+    top = gl.full([LANES], LOWEST, gl.float32, gl.SliceLayout(1, sums_layout(LANES, TILE, 4)))
+    totals = gl.zeros([LANES, ONES], gl.float32, sums_layout(LANES, ONES, 4))
+    sums = gl.zeros([LANES, WIDTH], gl.float32, sums_layout(LANES, WIDTH, 4))
+    return (top, totals) + (sums,) * (_strip_count(CONFIG.size) // 2)
+
+
+@gluon.jit
+def _by_thread(strip: gl.tensor) -> gl.tensor:
+    """Flat, in an order in which each thread's sums come four at a time, and a warp's are contiguous."""
+    return (
+        strip.reshape([4, 2, 8, strip.shape[1] // 8, 4, 2]).permute([3, 0, 2, 4, 1, 5]).reshape([strip.numel])
+    )
+
+
+@gluon.jit
+def _load_strip(memory: gl.tensor, STRIP: gl.constexpr, begun: gl.tensor) -> gl.tensor:
+    return gl.load(memory + STRIP * memory.numel, begun, 0.0, cache_modifier=".cg")
+
+
+@gluon.jit
+def _store_output(
+    out: gl.tensor, sums: gl.tensor, scale: gl.tensor, lane_count: gl.tensor, CONFIG: gl.constexpr
 ) -> None:
-    factors, weighed = handover
-    scored: gl.constexpr = sums_layout(LANES, TILE, 4)
-    counted: gl.constexpr = sums_layout(LANES, ONES, 4)
-    lowest = gl.full([LANES], LOWEST, gl.float32, gl.SliceLayout(1, scored))
-    no_totals = gl.zeros([LANES, ONES], gl.float32, counted)
-    turn = 0
-    for deal in range(job_count(jobs, CONFIG)):
-        _, first_lane, _, shift, _, tiles = read_job(jobs, deal, CONFIG)
-        positions = lane_positions(first_lane, shift, CONFIG)
-        state_top, state_totals, top, totals = lowest, no_totals, lowest, no_totals
-        await_turn(query_ring[2], deal)
-        for tile in range(tiles):
-            scores = _scores(query_ring, key_ring, turn, CONFIG)
-            last = tile == tiles - 1
-            if last:
-                announce(query_ring[3], deal)
-            top, fade, exact = weigh(scores, top, tile, positions)
-            weights = exact.to(gl.bfloat16)
-            tl.debug_barrier()  # every warp has read the rotated keys
-            slot(key_ring[1], turn).store(weights)
-            _factor(factors, turn, _FADE).store(fade)
-            weights = gl.convert_layout(weights, gl.DotOperandLayout(0, counted, 2))
-            ends_chunk = last | ((tile + 1) % CHUNK_TILES == 0)
-            hopper.fence_async_shared()
-            announce(weighed, turn, ~ends_chunk)
-            totals = hopper.warpgroup_mma(weights, ones.permute([1, 0]), totals * by_lane(fade, totals))
-            if ends_chunk:
-                state_top, a, b = merge_factors(state_top, top)
-                state_totals = state_totals * by_lane(a, totals) + totals * by_lane(b, totals)
-                _factor(factors, turn, _STATE_FACTOR).store(a)
-                _factor(factors, turn, _CHUNK_FACTOR).store(b)
-                if last:
-                    _factor(factors, turn, _SCALE).store(gl.div_rn(1.0, gl.max(state_totals, 1)))
-                announce(weighed, turn)
-                top, totals = lowest, no_totals
-            turn += 1
+    """`sums` are a strip `_by_thread`."""
+    WIDTH: gl.constexpr = sums.numel // LANES
+    sums = sums.reshape([WIDTH // 8, 4, 8, 4, 2, 2]).permute([1, 4, 2, 0, 3, 5]).reshape([LANES, WIDTH])
+    sums = gl.convert_layout(sums, sums_layout(LANES, WIDTH, 4), assert_trivial=True)
+    result = gl.convert_layout((sums * by_lane(scale, sums)).to(gl.bfloat16), _rows_in_quads(WIDTH))
+    lanes = row_numbers(LANES, _rows_in_quads(WIDTH))
+    gl.store(
+        out + lanes * CONFIG.size + column_numbers(WIDTH, _rows_in_quads(WIDTH)), result, lanes < lane_count
+    )
+
+
+@gluon.constexpr_function
+def _rows_in_quads(width: int) -> gl.DistributedLinearLayout:
+    """As near to the sums' layout as gives each thread 16 bytes of a row."""
+    registers = [[0, 1], [0, 2], [0, 4], [8, 0], *([0, column] for column in (32, 64) if column < width)]
+    lanes = [[0, 8], [0, 16], [1, 0], [2, 0], [4, 0]]
+    return gl.DistributedLinearLayout(registers, lanes, [[16, 0], [32, 0]], [], [64, width])
 
 
 @gluon.jit
-def _lane_factors(factors: Shared, turn: gl.tensor, WHICH: gl.constexpr, like: gl.tensor) -> gl.tensor:
-    return _factor(factors, turn, WHICH).load(gl.SliceLayout(1, like.type.layout))[:, None]
+def _merge(
+    state: gl.tuple,
+    chunk: State,
+    earlier: gl.tensor,
+    memory: gl.tensor,
+    begun: gl.tensor,
+    output: gl.tuple,
+    CONFIG: gl.constexpr,
+) -> gl.tuple:
+    """The `state` is a top and totals. Its sums are in `memory`, and the first strip of them is `earlier`.
 
-
-@gluon.jit
-def _add_values(sums: gl.tuple, key_ring: gl.tuple, factors: Shared, turn: gl.tensor) -> gl.tuple:
-    """Frees each strip but the last as soon as it has been read."""
-    fade = _lane_factors(factors, turn, _FADE, sums[0])
-    weights = slot(key_ring[1], turn).load(gl.DotOperandLayout(0, sums[0].type.layout, 2))
-    faded = [strip * fade for strip in sums]
-    coming: gl.tuple = (weights,)
-    for strip in gl.static_range(len(sums)):
-        values = slot(key_ring[0], turn * len(sums) + strip)
-        coming += (hopper.warpgroup_mma(weights, values, faded[strip], is_async=True),)
-        if strip > 0:
-            hopper.warpgroup_mma_wait(1, [weights])
-            announce(key_ring[3], turn * len(sums) + strip - 1)
-    return hopper.warpgroup_mma_wait(0, coming)[1:]
-
-
-@gluon.jit
-def _strip_places(WIDTH: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
-    """Where a strip of the state lies. In this order a warp's accesses to its sums are contiguous."""
-    columns = column_numbers(WIDTH, LAYOUT)
-    return (columns // 8 * LANES + row_numbers(LANES, LAYOUT)) * 8 + columns % 8
-
-
-@gluon.jit
-def _merge(sums: gl.tuple, state: gl.tensor, begun: gl.tensor, factors: gl.tuple, ends: gl.tuple) -> None:
-    """With a job's last chunk, the result goes to the output in place of the state."""
-    WIDTH: gl.constexpr = sums[0].shape[1]
-    LAYOUT: gl.constexpr = sums[0].type.layout
-    last, out, lane_count = ends
-    state += _strip_places(WIDTH, LAYOUT)
-    lanes = row_numbers(LANES, LAYOUT)
-    out += lanes * (len(sums) * WIDTH) + column_numbers(WIDTH, LAYOUT)
-    earlier: gl.tuple = (gl.load(state, begun, 0.0, cache_modifier=".cg"),)
-    for strip in gl.static_range(len(sums)):
-        merged = earlier[strip] * factors[0] + sums[strip] * factors[1]
-        if last:
-            gl.store(out + strip * WIDTH, (merged * factors[2]).to(gl.bfloat16), lanes < lane_count)
+    With an `output`, which is an address and a number of lanes, the result goes there instead.
+    """
+    top, a, b = merge_factors(state[0], chunk[0])
+    totals = state[1] * by_lane(a, state[1]) + chunk[1] * by_lane(b, state[1])
+    kept = _by_thread(gl.broadcast(by_lane(a, chunk[2]), chunk[2])[0])
+    for strip in gl.static_range(len(chunk) - 2):
+        merged = earlier * kept + _by_thread(chunk[2 + strip] * by_lane(b, chunk[2]))
+        if output is None:
+            if strip + 3 < len(chunk):
+                earlier = _load_strip(memory, strip + 1, begun)
+            gl.store(memory + strip * memory.numel, merged, cache_modifier=".cg")
         else:
-            gl.store(state + strip * LANES * WIDTH, merged, cache_modifier=".cg")
-        # Each strip that is done leaves registers for loading two more.
-        for ahead in gl.static_range(2 * strip + 1, min(2 * strip + 3, len(sums))):
-            earlier += (gl.load(state + ahead * LANES * WIDTH, begun, 0.0, cache_modifier=".cg"),)
+            scale = gl.div_rn(1.0, gl.max(totals, 1))
+            if strip + 3 < len(chunk):
+                earlier = _load_strip(memory, strip + 1, begun)
+            _store_output(output[0] + strip * chunk[2].shape[1], merged, scale, output[1], CONFIG)
+    return top, totals
 
 
 @gluon.jit
-def _mix(
+def _add(
+    chunk: State,
+    weighed: gl.tuple,
+    pieces: Pieces,
+    ones: Shared,
+    BUFFER: gl.constexpr,
+    HALF: gl.constexpr,
+) -> State:
+    return _end_adding(_start_adding(chunk, weighed, pieces, ones, BUFFER, HALF), pieces, BUFFER, HALF)
+
+
+@gluon.jit
+def _attend(
     jobs: gl.tuple,
-    key_ring: gl.tuple,
+    pieces: Pieces,
     handover: gl.tuple,
+    scored: Shared,
+    ones: Shared,
     states: gl.tensor,
     out: gl.tensor,
+    HALF: gl.constexpr,
     CONFIG: gl.constexpr,
 ) -> None:
-    factors, weighed = handover
-    width: gl.constexpr = _strip_width(CONFIG.size)
-    no_sums = gl.zeros([LANES, width], gl.float32, sums_layout(LANES, width, 8))
-    state = states + gl.program_id(0) * (LANES * CONFIG.size)
+    like = _by_thread(_empty(CONFIG)[2])
+    memory = (
+        states
+        + (2 * gl.program_id(0) + HALF) * (LANES * CONFIG.size // 2)
+        + gl.arange(0, like.numel, like.type.layout)
+    )
     turn = 0
     for deal in range(job_count(jobs, CONFIG)):
-        _, first_lane, lane_count, _, _, tiles = read_job(jobs, deal, CONFIG)
-        for start in range(0, tiles, CHUNK_TILES):
-            sums = (no_sums,) * (CONFIG.size // width)
-            count = gl.minimum(tiles - start, CHUNK_TILES)
-            for tile in range(count):
-                await_turn(weighed, turn + tile)
-                sums = _add_values(sums, key_ring, factors, turn + tile)
-                announce(key_ring[3], (turn + tile + 1) * len(sums) - 1, tile < count - 1)
-            turn += count
-            a = _lane_factors(factors, turn - 1, _STATE_FACTOR, no_sums)
-            b = _lane_factors(factors, turn - 1, _CHUNK_FACTOR, no_sums)
-            scale = _lane_factors(factors, turn - 1, _SCALE, no_sums)
-            announce(key_ring[3], turn * len(sums) - 1)
-            ends = start + count == tiles, out + first_lane.to(gl.int64) * CONFIG.size, lane_count
-            _merge(sums, state, start > 0, (a, b, scale), ends)
-
-
-@gluon.jit
-def _ring(sources: gl.tuple, STAGES: gl.constexpr, STRIPS: gl.constexpr) -> gl.tuple:
-    PIECES: gl.constexpr = STAGES * STRIPS
-    return buffers(sources[0], PIECES), buffers(sources[1], STAGES), barriers(PIECES, 1), barriers(PIECES, 1)
+        _, first_lane, lane_count, shift, _, tiles = read_job(jobs, deal, CONFIG)
+        positions, state = lane_positions(first_lane, shift, CONFIG), _empty(CONFIG)[:2]
+        target = out + first_lane.to(gl.int64) * CONFIG.size + HALF * CONFIG.size // 2
+        for number in gl.static_range(_strip_count(CONFIG.size) + 1):
+            mbarrier.wait(_piece(pieces, _QUERIES, number)[1], deal & 1)
+        chunk = _empty(CONFIG)
+        for tile in range(0, tiles, 2):
+            scores = masked(_scores(pieces, HALF, turn), tile + HALF, positions)
+            last = tile + 2 >= tiles
+            if last:
+                announce(scored, deal)
+            if HALF == _FIRST:
+                first = _hand_over(scores, chunk[0], pieces, handover, _FIRST)
+                chunk = _add(chunk, first, pieces, ones, _FIRST, HALF)
+            else:
+                first = _take_over(pieces, handover, _FIRST, turn)
+                adding = _start_adding(chunk, first, pieces, ones, _FIRST, HALF)
+                second = _hand_over(scores, first[0], pieces, handover, _SECOND)
+                chunk = _end_adding(adding, pieces, _FIRST, HALF)
+            if last | ((tile + 2) % CHUNK_TILES == 0):
+                begun = tile >= CHUNK_TILES
+                earlier = _load_strip(memory, 0, begun)  # it arrives during the chunk's last products
+                if HALF == _FIRST:
+                    second = _take_over(pieces, handover, _SECOND, turn)
+                chunk = _add(chunk, second, pieces, ones, _SECOND, HALF)
+                if last:
+                    _merge(state, chunk, earlier, memory, begun, (target, lane_count), CONFIG)
+                else:
+                    state = _merge(state, chunk, earlier, memory, begun, None, CONFIG)
+                chunk = _empty(CONFIG)
+            else:
+                if HALF == _FIRST:
+                    second = _take_over(pieces, handover, _SECOND, turn)
+                chunk = _add(chunk, second, pieces, ones, _SECOND, HALF)
+            turn += 1
 
 
 @gluon.jit
@@ -262,28 +340,21 @@ def _prefill_latents(
     out: gl.tensor,
     CONFIG: gl.constexpr,
 ) -> None:
-    asked, cache, jobs = (queries, rotated_queries), (latents, rotated_keys), (step, job_span)
-    query_ring, key_ring, ones = (
-        _ring(asked, 1, 1),
-        _ring(cache, _STAGES, _strip_count(CONFIG.size)),
-        make_ones(),
-    )
-    plain: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
-    handover = (
-        gl.allocate_shared_memory(gl.float32, [_STAGES * _FACTORS, LANES], plain),
-        barriers(_STAGES, 1),
-    )
+    STRIPS: gl.constexpr = _strip_count(CONFIG.size)
+    filled, freed = barriers(_BUFFERS * (STRIPS + 1), 1), barriers(_BUFFERS * (STRIPS + 1), 1)
+    pieces = buffers(latents, _BUFFERS * STRIPS), buffers(rotated_keys, _BUFFERS), filled, freed
+    tops = gl.allocate_shared_memory(gl.float32, [2, LANES], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    jobs, handover, scored, ones = (step, job_span), (tops, barriers(2, 1)), barriers(1, 2), make_ones()
     hopper.fence_async_shared()
     follow_previous()
     gl.warp_specialize(
         [
-            # The first needs no registers for its arguments, and this one has the fewest to spare.
-            (_mix, (jobs, key_ring, handover, states, out, CONFIG)),
-            (_score, (jobs, query_ring, key_ring, handover, ones, CONFIG)),
-            (_fetch, (asked, cache, jobs, query_ring, key_ring, CONFIG)),
+            (_fetch, ((queries, rotated_queries), (latents, rotated_keys), jobs, pieces, scored, CONFIG)),
+            (_attend, (jobs, pieces, handover, scored, ones, states, out, _FIRST, CONFIG)),
+            (_attend, (jobs, pieces, handover, scored, ones, states, out, _SECOND, CONFIG)),
         ],
-        worker_num_warps=[4, 1],
-        worker_num_regs=[104, 24],
+        worker_num_warps=[4, 4],
+        worker_num_regs=[240, 240],
     )
 
 
@@ -298,17 +369,8 @@ def prefill_latents(
 ) -> None:
     """Run whole jobs of 64 lanes. `states` has room for the fp32 sums of each program."""
     assert states.numel() >= programs * config.lanes * config.size
-    asked = [describe(part.flatten(0, 1), [config.lanes, part.shape[-1]]) for part in queries]
-    tiles = [describe(cache, [KEY_TILE, width]) for width in (_strip_width(config.size), config.extra)]
-    launch(
-        _prefill_latents,
-        (programs,),
-        *asked,
-        *tiles,
-        *jobs,
-        states,
-        out,
-        Constants(config),
-        num_warps=8,
-        maxnreg=128,
-    )
+    boxes = [KEY_TILE, _strip_width(config.size)], [KEY_TILE, config.extra]
+    asked = [describe(part.flatten(0, 1), box) for part, box in zip(queries, boxes, strict=True)]
+    tiles = [describe(cache, box) for box in boxes]
+    arguments = *asked, *tiles, *jobs, states, out, Constants(config)
+    launch(_prefill_latents, (programs,), *arguments, num_warps=4, maxnreg=168)

@@ -14,16 +14,16 @@ from tests.support.machine_code import overtaken_loads, overwritten_operands
 from tests.support.triton_offline import SHARED_BYTES
 
 INEXACT = re.compile(r"\S*(?:\.approx|div\.full|\.ftz)\S*")
-# These have loads under way when they free a buffer, but from the next one, or from what TMA does not write.
-READS_AHEAD = {"_by_warps", "_prefill_latents"}
+# This has loads under way when it frees a buffer, but from the next one, or from what TMA does not write.
+READS_AHEAD = {"_by_warps"}
 SLOW = pytest.mark.slow
 
 
 def launched_kernels(has_gluon):
     paths = Path(samebits.kernels.cuda.__file__).parent.rglob("*.py")
     source = "".join(path.read_text() for path in paths if has_gluon or path.parent.name != "hopper")
-    # Attention's kernels go through a local `run`, which launches its argument.
-    return set(re.findall(r" (?:launch|run)\(\s*(?:\w+\.)?(\w+),", source)) - {"kernel"}
+    # Attention's kernels go through a method `_run`, which launches its argument.
+    return set(re.findall(r"(?: launch|\._run)\(\s*(?:\w+\.)?(\w+),", source)) - {"kernel"}
 
 
 @pytest.mark.parametrize(
@@ -52,7 +52,9 @@ def assert_no_races(kernels):
     for name, sass in kernels:
         assert not overwritten_operands(sass), name
         assert name in READS_AHEAD or not overtaken_loads(sass), name
-    # The controls: the same code without its waits, and the kernels that read ahead.
+    # The controls: the same code without its waits, and with a load before each arrival.
     assert any(overwritten_operands(sass.replace("DEPBAR.LE gsb0, 0x0", "NOP")) for _, sass in kernels)
-    ahead = [sass for name, sass in kernels if name in READS_AHEAD]
-    assert not ahead or any(map(overtaken_loads, ahead))
+    arrival = "SYNCS.ARRIVE.TRANS64.A1T0"
+    careless = [sass.replace(arrival, f"LDS R254, [RZ] ;\n/*0000*/ {arrival}") for _, sass in kernels]
+    assert all(overtaken_loads(sass) for sass in careless if arrival in sass)
+    assert any(arrival in sass for sass in careless) or "_by_warps" not in dict(kernels)
