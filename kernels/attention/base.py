@@ -101,6 +101,8 @@ class StepLayout:
     # For a model with several kinds of layer. A made-up step may leave these out, and then computes nonsense.
     more_blocks: tuple[Ints, ...] = ()  # like `blocks`, for each group after the first
     states: StateLayout | None = None
+    # Of the last layer's output, only each sequence's last row is read. The others may be left undefined.
+    last_rows_only: bool = False
 
     @property
     def first_rows(self) -> Ints:

@@ -181,7 +181,8 @@ class HybridAttention(PagedAttention):
         for backend, run in zip(self._backends, self._plan.runs, strict=True):
             backend.general = self.general
             blocks = np.maximum(tables[run.group], 0) * self._stride(backend)  # NO_BLOCK is never read
-            keys.append(backend.begin(replace(layout, blocks=blocks), rows))
+            # A backend's last layer need not be the model's.
+            keys.append(backend.begin(replace(layout, blocks=blocks, last_rows_only=False), rows))
         return None if None in keys else tuple(keys)
 
     def _made_up_states(self, layout: StepLayout) -> StateLayout:

@@ -34,7 +34,7 @@ _WINDOW_PARTIAL_BYTES = 16 << 20, 16 << 20
 _MAX_GRID_HEIGHT = 65535
 # Each phase's job span takes 16 bytes, since Triton compiles again for another alignment.
 _SPAN = 4
-_HEADER = 4 * _SPAN
+_HEADER = 5 * _SPAN
 # With MLA, a step of at most so many lanes takes the kernels of hopper/latent_decode.py.
 _FEW_LANES = 32
 _MERGED_JOBS_AT_ONCE = 16
@@ -96,7 +96,8 @@ class _TritonPaged(PagedAttention):
             2 * decode_jobs
             + 2 * partials
             + capacity.tokens * self._group // prefill_tile.lanes
-            + capacity.sequences
+            + 3 * capacity.sequences
+            + decode_jobs
         )
         most_blocks = capacity.sequences * ceil_div(capacity.length, capacity.block_size)
         tables = most_blocks + capacity.sequences + decode_jobs
@@ -106,6 +107,7 @@ class _TritonPaged(PagedAttention):
         self._prefill = _Phase(self._config(prefill_tile), spans[1])
         self._prefixes = _Phase(self._config(prefix_tile(shape)), spans[2])
         self._merges = spans[3]
+        self._last_prefill = replace(self._prefill, job_span=spans[4])
         self._places = self._step[_HEADER:]
         self._prefilling = self._sharing = False
 
@@ -147,6 +149,8 @@ class _TritonPaged(PagedAttention):
 
         phases = [work.longest_first(jobs) if len(jobs) else jobs for jobs in (decode, prefill, shared)]
         phases.append(work.last_pieces(decode) if self.shape.uses_mla else decode[:0])
+        narrow = self._prefilling and layout.last_rows_only
+        phases.append(work.with_last_rows(phases[1], layout, self._group) if narrow else decode[:0])
         tables_at = _HEADER + places.size
         members_at = tables_at + layout.blocks.size
         header, jobs_at = [], members_at + members.size
@@ -154,6 +158,7 @@ class _TritonPaged(PagedAttention):
             jobs[:, work.Field.TABLE_OFFSET] += tables_at
             header.append([jobs_at, len(jobs), members_at, 0])
             jobs_at += jobs.size
+        header[4] = header[4 if narrow else 1]
         upload([np.array(header, np.int32), places, layout.blocks, members, *phases], self._step)
         self.faults.zero_()
         return self._prefilling, self._sharing
@@ -202,13 +207,14 @@ class _TritonPaged(PagedAttention):
         if self._prefilling:
             jobs = ceil_div(len(queries) * self._group, self._prefill.config.lanes)
             jobs += min(sequences, self._jobs_at_once)
+            phase = self._last_prefill if layer == self.shape.layers - 1 else self._prefill
             if self._specialized:
-                self._prefill_on_hopper(min(jobs * self.shape.kv_heads, hardware().processors), call)
+                self._prefill_on_hopper(phase, min(jobs * self.shape.kv_heads, hardware().processors), call)
             else:
                 tile = attention_tile(self.shape, decode=False)
                 self._run(
                     paged_attention.attend,
-                    self._prefill,
+                    phase,
                     tile,
                     jobs,
                     call,
@@ -235,7 +241,7 @@ class _TritonPaged(PagedAttention):
         self._run(paged_attention.attend, self._decode, tile, programs, call, *ends, self._sharing)
 
     @abstractmethod
-    def _prefill_on_hopper(self, programs: int, call: _Call) -> None: ...
+    def _prefill_on_hopper(self, phase: _Phase, programs: int, call: _Call) -> None: ...
 
 
 class TritonAttention(_TritonPaged, HeadAttention):
@@ -258,11 +264,11 @@ class TritonAttention(_TritonPaged, HeadAttention):
         )
         return self._attend(layer, queries, None, sinks)
 
-    def _prefill_on_hopper(self, programs: int, call: _Call) -> None:
+    def _prefill_on_hopper(self, phase: _Phase, programs: int, call: _Call) -> None:
         from samebits.kernels.cuda.hopper.head_prefill import prefill_heads
 
-        jobs = self._step, self._prefill.job_span
-        prefill_heads(programs, call.queries, call.cache, jobs, call.out, self._prefill.config)
+        jobs = self._step, phase.job_span
+        prefill_heads(programs, call.queries, call.cache, jobs, call.out, phase.config)
 
 
 class TritonLatentAttention(_TritonPaged, LatentAttention):
@@ -292,14 +298,12 @@ class TritonLatentAttention(_TritonPaged, LatentAttention):
     def mix(self, layer: int, absorbed: Tensor, turned: Tensor) -> Tensor:
         return self._attend(layer, absorbed.contiguous(), turned.contiguous(), None)
 
-    def _prefill_on_hopper(self, programs: int, call: _Call) -> None:
+    def _prefill_on_hopper(self, phase: _Phase, programs: int, call: _Call) -> None:
         from samebits.kernels.cuda.hopper.latent_prefill import prefill_latents
 
         # The decode kernel comes after, so its partial states' memory is free.
-        jobs = self._step, self._prefill.job_span
-        prefill_latents(
-            programs, call.both_queries, call.cache, jobs, self._partials, call.out, self._prefill.config
-        )
+        jobs = self._step, phase.job_span
+        prefill_latents(programs, call.both_queries, call.cache, jobs, self._partials, call.out, phase.config)
 
     def _run_decodes(self, jobs: int, call: _Call, arrivals: Tensor | None) -> None:
         config = self._decode.config

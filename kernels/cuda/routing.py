@@ -108,10 +108,12 @@ def _route(
     PADDED_GROUPS: tl.constexpr,
     PADDED_SLOTS: tl.constexpr,
 ) -> None:
-    pass_through()
     token = tl.program_id(0)
     experts = tl.arange(0, PADDED_EXPERTS)
     allowed = experts < EXPERTS
+    if bias is not None:
+        biases = tl.load(bias + experts, allowed, 0.0)
+    pass_through()
     row = tl.load(logits + token * stride + experts, allowed, -INFINITY)
     if ROUTING.scoring == "softmax":
         powers = exp2((row - tl.max(row)) * LOG2_E, True)
@@ -120,7 +122,7 @@ def _route(
         scores = over_one_plus_exp(1.0, row, True)
     merits = scores
     if bias is not None:
-        merits += tl.load(bias + experts, allowed, 0.0)
+        merits += biases
     if ROUTING.groups > 1:
         allowed &= _in_top_groups(merits, EXPERTS, ROUTING, PADDED_GROUPS)
 

@@ -64,6 +64,12 @@ def longest_first(jobs: Ints) -> Ints:
     return jobs[np.argsort(jobs[:, Field.KEY_START] - jobs[:, Field.KEY_END], kind="stable")]
 
 
+def with_last_rows(jobs: Ints, layout: StepLayout, group: int) -> Ints:
+    """Those that have a lane of a sequence's last row."""
+    last_rows = (jobs[:, Field.FIRST_LANE] + jobs[:, Field.LANES] - 1) // group
+    return jobs.compress(np.isin(last_rows, np.cumsum(layout.counts) - 1), axis=0)
+
+
 def last_pieces(jobs: Ints) -> Ints:
     """One of each job that was split. A whole job has no chunks."""
     return jobs.compress(jobs[:, Field.KEY_START] // KEY_CHUNK == jobs[:, Field.CHUNKS] - 1, axis=0)

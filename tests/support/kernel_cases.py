@@ -1,5 +1,6 @@
 """Calls that cover every GPU kernel. Each case takes a kernel set and returns tensors to compare."""
 
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -272,12 +273,15 @@ def attention(kernels, shape, block_size, normed=False, prompt=3, forks=(), rota
 
     inputs = [make.normal(rows, *width, scale=2) for width in widths]
     inputs[-1][47, -1] = INF
-    backend.begin(StepLayout(starts, counts, starts + counts, block_offsets, blocks), rows)
+    layout = StepLayout(starts, counts, starts + counts, block_offsets, blocks)
+    backend.begin(layout, rows)
     sinks = [make.normal(shape.heads, scale=4)] if shape.sinks else []
     outputs = [backend.attend(0, *inputs, extras, *sinks)[:tokens] for _ in range(2)]
     if shape.value_norm:  # as a layer that has no keys of its own
         outputs.append(backend.attend(0, make.normal(rows, shape.heads * shape.head_size), extras)[:tokens])
     outputs.append(backend.faults[:tokens] != 0)
+    backend.begin(replace(layout, last_rows_only=True), rows)
+    outputs.append(backend.attend(0, *inputs, extras, *sinks)[np.cumsum(counts) - 1])
     # With MLA, a step of few lanes has kernels of its own.
     for few, padded in (([1, 3], 2), ([4], 2), ([len(starts) - 1], 1)) if shape.uses_mla else ():
         tables = np.concatenate([blocks[block_offsets[each] : block_offsets[each + 1]] for each in few])

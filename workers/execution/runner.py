@@ -125,4 +125,5 @@ def _lay_out(batch: Batch) -> StepLayout:
         blocks=np.frombuffer(batch.blocks, np.int32),
         more_blocks=tuple(np.frombuffer(blocks, np.int32) for blocks in batch.more_blocks),
         states=StateLayout(*states) if states else None,
+        last_rows_only=not (batch.scoring or batch.drafts),
     )
