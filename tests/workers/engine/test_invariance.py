@@ -32,6 +32,7 @@ from tests.support.engine import (
 from tests.support.random_requests import HIDDEN_ID, LENGTH, NGRAM, TOKENS, crowd, hidden_request
 
 WIDE_RECURRENT = "qwen3_next"  # its heads take Hopper's decode kernel
+GPU_BLOCK_SIZES = 16, 32
 OTHER_CACHES = [
     pytest.param(name, marks=pytest.mark.slow)
     for name in (
@@ -85,7 +86,8 @@ class Watch:
 
 def blocks_for(family, length, block_size):
     groups = cache_groups(read_spec(tiny_checkpoint(family)), UNCUT, block_size)
-    return groups.most_blocks(length, length, block_size)
+    # Beyond one sequence, there is also room for recurrent states to be cached and forked.
+    return groups.most_blocks(length, length, block_size) + 2 * groups.state_blocks * ((length - 1) // LENGTH)
 
 
 def alone(family, request, **options):
@@ -146,7 +148,7 @@ def test_a_hidden_request_gets_the_logits_that_it_gets_alone(family):
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", [DENSE, EXPERTS, LATENT, WINDOWED, RECURRENT, WIDE_RECURRENT])
 def test_a_hidden_request_on_a_gpu_gets_the_logits_that_it_gets_alone_on_a_cpu(family):
-    assert check_hidden(family, trials=8, device="cuda", block_sizes=(16, 32))["replays"]
+    assert check_hidden(family, trials=8, device="cuda", block_sizes=GPU_BLOCK_SIZES)["replays"]
 
 
 def hide_in_a_group(family, request, trial, seen, block_sizes=(4, 16, 25, 32), **options):
@@ -200,7 +202,14 @@ def test_a_sample_of_a_group_gets_the_logits_that_it_gets_alone(family):
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", [DENSE, LATENT, WINDOWED, RECURRENT, WIDE_RECURRENT])
 def test_a_sample_of_a_group_on_a_gpu_gets_the_logits_that_it_gets_alone_on_a_cpu(family):
-    check_in_a_group(family, device="cuda", block_sizes=(16, 32))
+    check_in_a_group(family, device="cuda", block_sizes=GPU_BLOCK_SIZES)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", [WINDOWED, RECURRENT, WIDE_RECURRENT])
+def test_the_trials_reach_every_event_with_the_block_sizes_of_a_gpu(family):
+    check_hidden(family, trials=8, block_sizes=GPU_BLOCK_SIZES)
+    check_in_a_group(family, block_sizes=GPU_BLOCK_SIZES)
 
 
 def test_control_a_fork_without_its_copy_gets_other_logits(monkeypatch):
