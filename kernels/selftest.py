@@ -51,8 +51,15 @@ _TOKENS, _ROWS, _COLUMNS = 5, 64, 2 * FP8_BLOCK
 _EXPERTS, _SLOTS = 8, 2
 _HEADS, _HEAD_SIZE, _LATENT_SIZE = 2, 64, 64
 _PROMPT = KEY_CHUNK + KEY_TILE + 7
+_BLOCKS = _PROMPT // KEY_TILE + 1
 _VOCABULARY = 5000
 _EPSILON = 1e-6
+
+
+def _layout(start: int, count: int) -> StepLayout:
+    parts = [start], [count], [_PROMPT], [0, _BLOCKS], range(_BLOCKS)[::-1]
+    starts, counts, prompts, offsets, table = (np.array(part, np.int32) for part in parts)
+    return StepLayout(starts, counts, prompts, offsets, table)
 
 
 class _Probe:
@@ -149,12 +156,9 @@ class _Probe:
         attention: PagedAttention = selection.build(
             kernels, shape, Capacity(length, 1, length, KEY_TILE), rotary
         )
-        blocks = -(-length // KEY_TILE)
-        attention.allocate(blocks)
+        attention.allocate(_BLOCKS)
         for start, count in ((0, _PROMPT), (_PROMPT, 1)):
-            parts = ([start], [count], [_PROMPT], [0, blocks], range(blocks)[::-1])
-            starts, counts, prompts, offsets, table = (np.array(part, np.int32) for part in parts)
-            attention.begin(StepLayout(starts, counts, prompts, offsets, table), count)
+            attention.begin(_layout(start, count), count)
             yield attention, slice(start, start + count)
 
     def attention(self) -> Iterator[Tensor]:
@@ -170,7 +174,12 @@ class _Probe:
         value_up = self.kernels.pack(self._bf16(-2, _HEADS, _HEAD_SIZE, _LATENT_SIZE))
         weights = LatentWeights(self._bf16(1, _LATENT_SIZE), _EPSILON, key_up, value_up)
         for attention, tokens in self._steps(AttentionShape(1, _HEADS, 1, _HEAD_SIZE, 0.1, _LATENT_SIZE)):
-            yield attention.attend(0, queries[tokens], latents[tokens], weights)
+            yield (result := attention.attend(0, queries[tokens], latents[tokens], weights))
+        # Among many rows, a GPU decodes with other kernels. Only a difference changes the digest.
+        attention.begin(_layout(_PROMPT, 1), _PROMPT)
+        padded = attention.attend(0, queries.flip(0)[:_PROMPT], latents.flip(0)[:_PROMPT], weights)[:1]
+        if not torch.equal(padded.view(torch.int16), result.view(torch.int16)):
+            yield padded
 
     def windowed_attention(self) -> Iterator[Tensor]:
         qkv, sinks = self._bf16(1, _PROMPT + 1, (_HEADS + 2) * _HEAD_SIZE), self._bf16(2, _HEADS)

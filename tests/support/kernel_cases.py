@@ -281,7 +281,7 @@ def attention(kernels, shape, block_size, normed=False, prompt=3, forks=(), rota
         outputs.append(backend.attend(0, make.normal(rows, shape.heads * shape.head_size), extras)[:tokens])
     outputs.append(backend.faults[:tokens] != 0)
     backend.begin(replace(layout, last_rows_only=True), rows)
-    outputs.append(backend.attend(0, *inputs, extras, *sinks)[np.cumsum(counts) - 1])
+    outputs.append(backend.attend(0, -inputs[0], *inputs[1:], extras, *sinks)[np.cumsum(counts) - 1])
     # With MLA, a step of few lanes has kernels of its own.
     for few, padded in (([1, 3], 2), ([4], 2), ([len(starts) - 1], 1)) if shape.uses_mla else ():
         tables = np.concatenate([blocks[block_offsets[each] : block_offsets[each + 1]] for each in few])

@@ -60,6 +60,8 @@ class Graphs:
         if rows not in self._buckets[decoding] and (decoding or rows <= _MIXED_BUCKETS[-1]):
             insort(self._buckets[decoding], rows)
         if (rows, key) not in self._graphs:
+            if not decoding:  # without a graph, the last MLP may have taken only some of the rows
+                self._forward(self._token_ids[:rows])
             self._graphs[rows, key] = self._record(self._token_ids[:rows])
 
     def free(self) -> None:

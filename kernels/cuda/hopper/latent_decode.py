@@ -1,4 +1,4 @@
-"""Decode attention with latents for one or two sequences, whose jobs are too few to fill the GPU.
+"""Decode attention with latents in a step of few lanes, whose jobs are too few to fill the GPU.
 
 The first kernel spreads the scores over the keys. The second spreads the sums over the columns, and weighs
 all the tiles of a chunk at once.
@@ -29,7 +29,6 @@ from samebits.kernels.cuda.softmax_states import LOWEST, State, merge_factors
 
 _KEYS = 32  # that a program scores at once
 _LANES, _COLUMNS = gl.constexpr(8), gl.constexpr(64)  # that a program adds up
-_SCORING_THREADS = tl.constexpr(128)
 _JOBS_AT_ONCE = 24
 _MERGED_AT_ONCE = gl.constexpr(4)
 # A state has its sums as [columns, lanes], and the totals in every row.
@@ -63,9 +62,8 @@ def _score_latents(
         for at in range(first, tiles_end, tl.num_programs(0) * KEYS):
             keys = at + tl.arange(0, KEYS)
             run = cache + cache_row(table, at, CONFIG).to(tl.int64) * width
-            piece: tl.constexpr = KEYS * width // _SCORING_THREADS
-            prefetch(run + tl.arange(0, _SCORING_THREADS) * piece, piece)
             rows = run + tl.arange(0, KEYS) * width
+            prefetch(rows, width)
             wait_for_previous()
             query, extra_query = load_queries(queries, extra_queries, lanes, active, CONFIG)
             latents = tl.load(rows[:, None] + tl.arange(0, CONFIG.size))

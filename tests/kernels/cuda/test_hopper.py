@@ -195,10 +195,12 @@ def test_a_prompt_of_three_chunks_and_more_jobs_than_processors(launched, shape,
     assert ("_prefill_latents" if shape.uses_mla else "_prefill_heads") in launched
 
 
-@pytest.mark.parametrize(("heads", "latent_size"), [(16, 512), (32, 512), (5, 64), (20, 256)])
-def test_a_long_decode_with_latents_alone_and_among_others(launched, heads, latent_size):
+@pytest.mark.parametrize(
+    ("heads", "rotary", "latent_size"), [(16, 64, 512), (32, 64, 512), (5, 16, 64), (20, 32, 256)]
+)
+def test_a_long_decode_with_latents_alone_and_among_others(launched, heads, rotary, latent_size):
     """It has more pieces than are run or merged at once."""
-    shape = AttentionShape(1, heads, 1, 64, 0.07, latent_size)
+    shape = AttentionShape(1, heads, 1, rotary, 0.07, latent_size)
     attend = partial(kernel_cases.attention, shape=shape, block_size=64, forks=[(13_100, 1, 0)])
     kernel_cases.assert_agree(attend(CudaKernels(torch.device("cuda"))), attend(CPU))
     assert {"_score_latents", "_mix_latents", "merge_pieces"} <= set(launched)

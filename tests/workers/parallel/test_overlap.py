@@ -113,3 +113,21 @@ def test_an_error_in_one_half_ends_the_step_and_leaves_the_next_alone():
         halves.run(layers, attention, x, x)
     assert halves.give_way is None
     assert torch.equal(halves.run(layers, attention, x, None), x * 2)
+
+
+def test_the_streams_wait_for_each_other_around_attention_and_at_both_ends(monkeypatch):
+    events, halves = [], Overlap()
+    streams = SimpleNamespace(
+        enter=lambda half: events.append(half), let=lambda half: events.append(f"let {half}")
+    )
+    monkeypatch.setattr(overlap, "_NoStreams", lambda: streams)
+
+    def attend_heads(layer, qkv, norms, sinks):
+        events.append("attend")
+        return qkv
+
+    attention = SimpleNamespace(shape=None, faults=None, attend_heads=attend_heads)
+    halves.run(
+        lambda joint, rows, more: joint.attend_heads(0, rows, None, None), attention, torch.arange(4), None
+    )
+    assert events == ["let 1", 0, 1, 0, "let 0", "attend", "let 1", 1, 0, "let 0"]
