@@ -143,29 +143,19 @@ def _take_over(pieces: Pieces, handover: gl.tuple, BUFFER: gl.constexpr, turn: g
 
 
 @gluon.jit
-def _multiply(weights: gl.tensor, right: Shared, sums: gl.tensor) -> gl.tensor:
-    left = gl.convert_layout(weights, gl.DotOperandLayout(0, sums.type.layout, 2))
-    return hopper.warpgroup_mma(left, right, sums, is_async=True)
-
-
-@gluon.jit
 def _start_adding(
-    chunk: State,
-    weighed: gl.tuple,
-    pieces: Pieces,
-    ones: Shared,
-    BUFFER: gl.constexpr,
-    HALF: gl.constexpr,
+    chunk: State, weighed: gl.tuple, pieces: Pieces, ones: Shared, BUFFER: gl.constexpr, HALF: gl.constexpr
 ) -> gl.tuple:
+    """The new top, and the products under way. The weights come last, so that their registers are kept."""
     top, weights = weighed
     STRIPS: gl.constexpr = len(chunk) - 2
     fade = exp2(chunk[0] - top, False)
-    coming: gl.tuple = ()
+    faded = [part * by_lane(fade, part) for part in chunk[1:]]
+    lefts = [gl.convert_layout(weights, gl.DotOperandLayout(0, part.type.layout, 2)) for part in faded]
+    coming: gl.tuple = (hopper.warpgroup_mma(lefts[0], ones.permute([1, 0]), faded[0], is_async=True),)
     for strip in gl.static_range(STRIPS):
-        values, sums = _piece(pieces, BUFFER, HALF * STRIPS + strip)[0], chunk[strip + 2]
-        coming += (_multiply(weights, values, sums * by_lane(fade, sums)),)
-    totals = (_multiply(weights, ones.permute([1, 0]), chunk[1] * by_lane(fade, chunk[1])),)
-    coming = totals + coming
+        values = _piece(pieces, BUFFER, HALF * STRIPS + strip)[0]
+        coming += (hopper.warpgroup_mma(lefts[strip + 1], values, faded[strip + 1], is_async=True),)
     coming += (weights,)
     return top, coming
 
@@ -195,29 +185,8 @@ def _empty(CONFIG: gl.constexpr) -> State:
 @gluon.jit
 def _by_thread(strip: gl.tensor) -> gl.tensor:
     """Flat, in an order in which each thread's sums come four at a time, and a warp's are contiguous."""
-    return (
-        strip.reshape([4, 2, 8, strip.shape[1] // 8, 4, 2]).permute([3, 0, 2, 4, 1, 5]).reshape([strip.numel])
-    )
-
-
-@gluon.jit
-def _load_strip(memory: gl.tensor, STRIP: gl.constexpr, begun: gl.tensor) -> gl.tensor:
-    return gl.load(memory + STRIP * memory.numel, begun, 0.0, cache_modifier=".cg")
-
-
-@gluon.jit
-def _store_output(
-    out: gl.tensor, sums: gl.tensor, scale: gl.tensor, lane_count: gl.tensor, CONFIG: gl.constexpr
-) -> None:
-    """`sums` are a strip `_by_thread`."""
-    WIDTH: gl.constexpr = sums.numel // LANES
-    sums = sums.reshape([WIDTH // 8, 4, 8, 4, 2, 2]).permute([1, 4, 2, 0, 3, 5]).reshape([LANES, WIDTH])
-    sums = gl.convert_layout(sums, sums_layout(LANES, WIDTH, 4), assert_trivial=True)
-    result = gl.convert_layout((sums * by_lane(scale, sums)).to(gl.bfloat16), _rows_in_quads(WIDTH))
-    lanes = row_numbers(LANES, _rows_in_quads(WIDTH))
-    gl.store(
-        out + lanes * CONFIG.size + column_numbers(WIDTH, _rows_in_quads(WIDTH)), result, lanes < lane_count
-    )
+    by_owner = strip.reshape([4, 2, 8, strip.shape[1] // 8, 4, 2])
+    return by_owner.permute([3, 0, 2, 4, 1, 5]).reshape([strip.numel])
 
 
 @gluon.constexpr_function
@@ -229,46 +198,38 @@ def _rows_in_quads(width: int) -> gl.DistributedLinearLayout:
 
 
 @gluon.jit
-def _merge(
-    state: gl.tuple,
-    chunk: State,
-    earlier: gl.tensor,
-    memory: gl.tensor,
-    begun: gl.tensor,
-    output: gl.tuple,
-    CONFIG: gl.constexpr,
-) -> gl.tuple:
-    """The `state` is a top and totals. Its sums are in `memory`, and the first strip of them is `earlier`.
-
-    With an `output`, which is an address and a number of lanes, the result goes there instead.
-    """
-    top, a, b = merge_factors(state[0], chunk[0])
-    totals = state[1] * by_lane(a, state[1]) + chunk[1] * by_lane(b, state[1])
-    kept = _by_thread(gl.broadcast(by_lane(a, chunk[2]), chunk[2])[0])
-    for strip in gl.static_range(len(chunk) - 2):
-        merged = earlier * kept + _by_thread(chunk[2 + strip] * by_lane(b, chunk[2]))
-        if output is None:
-            if strip + 3 < len(chunk):
-                earlier = _load_strip(memory, strip + 1, begun)
-            gl.store(memory + strip * memory.numel, merged, cache_modifier=".cg")
-        else:
-            scale = gl.div_rn(1.0, gl.max(totals, 1))
-            if strip + 3 < len(chunk):
-                earlier = _load_strip(memory, strip + 1, begun)
-            _store_output(output[0] + strip * chunk[2].shape[1], merged, scale, output[1], CONFIG)
-    return top, totals
+def _store_strip(
+    out: gl.tensor, flat: gl.tensor, scale: gl.tensor, lane_count: gl.tensor, SIZE: gl.constexpr
+) -> None:
+    WIDTH: gl.constexpr = flat.numel // LANES
+    ROWS: gl.constexpr = _rows_in_quads(WIDTH)
+    sums = flat.reshape([WIDTH // 8, 4, 8, 4, 2, 2]).permute([1, 4, 2, 0, 3, 5]).reshape([LANES, WIDTH])
+    sums = gl.convert_layout(sums, scale.type.layout, assert_trivial=True)
+    result, lanes = gl.convert_layout((sums * scale).to(gl.bfloat16), ROWS), row_numbers(LANES, ROWS)
+    gl.store(out + lanes * SIZE + column_numbers(WIDTH, ROWS), result, lanes < lane_count)
 
 
 @gluon.jit
-def _add(
-    chunk: State,
-    weighed: gl.tuple,
-    pieces: Pieces,
-    ones: Shared,
-    BUFFER: gl.constexpr,
-    HALF: gl.constexpr,
-) -> State:
-    return _end_adding(_start_adding(chunk, weighed, pieces, ones, BUFFER, HALF), pieces, BUFFER, HALF)
+def _merge(
+    state: gl.tuple, chunk: State, memory: gl.tensor, begun: gl.tensor, out: gl.tensor, lane_count: gl.tensor
+) -> gl.tuple:
+    """The `state` is a top and totals, and has its sums in `memory`. With an `out`, they go there instead."""
+    top, a, b = merge_factors(state[0], chunk[0])
+    totals = state[1] * by_lane(a, state[1]) + chunk[1] * by_lane(b, state[1])
+    if out is not None:
+        scale = by_lane(gl.div_rn(1.0, gl.max(totals, 1)), chunk[2])
+    STRIPS: gl.constexpr = len(chunk) - 2
+    WIDTH: gl.constexpr = chunk[2].shape[1]
+    kept = _by_thread(gl.broadcast(by_lane(a, chunk[2]), chunk[2])[0])
+    memory += gl.arange(0, LANES * WIDTH, kept.type.layout)
+    for strip in gl.static_range(STRIPS):
+        earlier = gl.load(memory + strip * LANES * WIDTH, begun, 0.0, cache_modifier=".cg")
+        merged = earlier * kept + _by_thread(chunk[2 + strip] * by_lane(b, chunk[2]))
+        if out is None:
+            gl.store(memory + strip * LANES * WIDTH, merged, cache_modifier=".cg")
+        else:
+            _store_strip(out + strip * WIDTH, merged, scale, lane_count, 2 * STRIPS * WIDTH)
+    return top, totals
 
 
 @gluon.jit
@@ -283,49 +244,41 @@ def _attend(
     HALF: gl.constexpr,
     CONFIG: gl.constexpr,
 ) -> None:
-    like = _by_thread(_empty(CONFIG)[2])
-    memory = (
-        states
-        + (2 * gl.program_id(0) + HALF) * (LANES * CONFIG.size // 2)
-        + gl.arange(0, like.numel, like.type.layout)
-    )
+    """Where a chunk ends, each group merges while the other scores. Both at once were slower."""
+    memory = states + (2 * gl.program_id(0) + HALF) * (LANES * CONFIG.size // 2)
     turn = 0
     for deal in range(job_count(jobs, CONFIG)):
         _, first_lane, lane_count, shift, _, tiles = read_job(jobs, deal, CONFIG)
-        positions, state = lane_positions(first_lane, shift, CONFIG), _empty(CONFIG)[:2]
-        target = out + first_lane.to(gl.int64) * CONFIG.size + HALF * CONFIG.size // 2
+        positions, chunk = lane_positions(first_lane, shift, CONFIG), _empty(CONFIG)
+        state = chunk[:2]
         for number in gl.static_range(_strip_count(CONFIG.size) + 1):
             mbarrier.wait(_piece(pieces, _QUERIES, number)[1], deal & 1)
-        chunk = _empty(CONFIG)
         for tile in range(0, tiles, 2):
+            after_chunk = (tile > 0) & (tile % CHUNK_TILES == 0)
+            if HALF == _SECOND and after_chunk:
+                state = _merge(state, chunk, memory, tile > CHUNK_TILES, None, None)
+                chunk = _empty(CONFIG)
             scores = masked(_scores(pieces, HALF, turn), tile + HALF, positions)
-            last = tile + 2 >= tiles
-            if last:
+            if tile + 2 >= tiles:
                 announce(scored, deal)
             if HALF == _FIRST:
-                first = _hand_over(scores, chunk[0], pieces, handover, _FIRST)
-                chunk = _add(chunk, first, pieces, ones, _FIRST, HALF)
+                first = _hand_over(scores, gl.where(after_chunk, LOWEST, chunk[0]), pieces, handover, _FIRST)
+                if after_chunk:
+                    state = _merge(state, chunk, memory, tile > CHUNK_TILES, None, None)
+                    chunk = _empty(CONFIG)
+                adding = _start_adding(chunk, first, pieces, ones, _FIRST, HALF)
+                chunk = _end_adding(adding, pieces, _FIRST, HALF)
+                second = _take_over(pieces, handover, _SECOND, turn)
             else:
                 first = _take_over(pieces, handover, _FIRST, turn)
                 adding = _start_adding(chunk, first, pieces, ones, _FIRST, HALF)
                 second = _hand_over(scores, first[0], pieces, handover, _SECOND)
                 chunk = _end_adding(adding, pieces, _FIRST, HALF)
-            if last | ((tile + 2) % CHUNK_TILES == 0):
-                begun = tile >= CHUNK_TILES
-                earlier = _load_strip(memory, 0, begun)  # it arrives during the chunk's last products
-                if HALF == _FIRST:
-                    second = _take_over(pieces, handover, _SECOND, turn)
-                chunk = _add(chunk, second, pieces, ones, _SECOND, HALF)
-                if last:
-                    _merge(state, chunk, earlier, memory, begun, (target, lane_count), CONFIG)
-                else:
-                    state = _merge(state, chunk, earlier, memory, begun, None, CONFIG)
-                chunk = _empty(CONFIG)
-            else:
-                if HALF == _FIRST:
-                    second = _take_over(pieces, handover, _SECOND, turn)
-                chunk = _add(chunk, second, pieces, ones, _SECOND, HALF)
+            adding = _start_adding(chunk, second, pieces, ones, _SECOND, HALF)
+            chunk = _end_adding(adding, pieces, _SECOND, HALF)
             turn += 1
+        target = out + first_lane.to(gl.int64) * CONFIG.size + HALF * CONFIG.size // 2
+        _merge(state, chunk, memory, tiles > CHUNK_TILES, target, lane_count)
 
 
 @gluon.jit
