@@ -6,6 +6,7 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -60,6 +61,9 @@ def launch_rare_tiles():
     from tests.support.one_tile import IN_GROUP, LARGE_EXPERTS, OneTile
 
     kernel_cases.linear(OneTile(fitted(IN_GROUP, fp8=True), "cpu"), tokens=1, rows=16, columns=1024, fp8=True)
+    kernel_cases.linear(
+        OneTile(fitted(replace(IN_GROUP, tokens=32, rows=16), fp8=False), "cpu"), 40, 16, 1024
+    )
     kernel_cases.experts(OneTile(fitted(LARGE_EXPERTS, fp8=False), "cpu"), tokens=150)
 
 

@@ -57,7 +57,7 @@ def sum_by_warps(
 
 
 @gluon.constexpr_function
-def _copies_layout() -> gl.DistributedLinearLayout:
+def _warps_layout() -> gl.DistributedLinearLayout:
     """[4 warps, 8 tokens, columns], in which one load fills four registers for two instructions."""
     registers = [[0, 0, column] for column in (1, 16, 8, 32, 64)]
     lanes = [[0, 0, 2], [0, 0, 4], [0, 1, 0], [0, 2, 0], [0, 4, 0]]
@@ -66,18 +66,24 @@ def _copies_layout() -> gl.DistributedLinearLayout:
 
 @gluon.jit
 def _read_tokens(tokens: Shared, step: gl.tensor, AT: gl.constexpr, FORM: gl.constexpr) -> gl.tensor:
-    return _strip(tokens, step, AT, _GROUP_STRIP, FORM).load(gl.SliceLayout(0, _copies_layout()))
+    """In `_warps_layout`. Of 32 tokens each warp gets its own, and of 8 a copy."""
+    strip = _strip(tokens, step, AT, _GROUP_STRIP, FORM)
+    zeros = gl.zeros([4, 8, _GROUP_STRIP], gl.bfloat16, _warps_layout())
+    if FORM.tokens == 8:
+        read = gl.broadcast(strip.load(gl.SliceLayout(0, _warps_layout()))[None, :, :], zeros)[0]
+    else:
+        read = strip.load(zeros.reshape(strip.shape).type.layout).reshape(zeros.shape)
+    return gl.convert_layout(read, _warps_layout(), assert_trivial=True)
 
 
 @gluon.jit
 def _as_left(strip: gl.tensor, SUMS: gl.constexpr) -> gl.tensor:
-    """A warp group's left operand has 64 rows. The first 8 are the tokens, and the rest may hold anything."""
-    copies, _ = gl.broadcast(strip[None, :, :], gl.zeros([4, 8, _GROUP_STRIP], gl.bfloat16, _copies_layout()))
+    """Of the left operand's 16 rows in each warp, the first 8 are tokens, and the rest may hold anything."""
     # With this filling, every other instruction takes its four registers just as they were loaded.
     filling = gl.inline_asm_elementwise(
-        "mov.b32 $0, $5; mov.b32 $2, $7;", "=r,=r,=r,=r,r,r,r,r", [copies], gl.bfloat16, is_pure=True, pack=8
+        "mov.b32 $0, $5; mov.b32 $2, $7;", "=r,=r,=r,=r,r,r,r,r", [strip], gl.bfloat16, is_pure=True, pack=8
     )
-    rows = gl.join(copies, filling).permute([0, 3, 1, 2]).reshape([64, _GROUP_STRIP])
+    rows = gl.join(strip, filling).permute([0, 3, 1, 2]).reshape([64, _GROUP_STRIP])
     return gl.convert_layout(rows, gl.DotOperandLayout(0, SUMS, 2))
 
 
@@ -85,7 +91,7 @@ def _as_left(strip: gl.tensor, SUMS: gl.constexpr) -> gl.tensor:
 def sum_in_group(
     tokens: Shared, rows: Shared, ready: Guards, steps: gl.tensor, FORM: gl.constexpr
 ) -> gl.tensor:
-    """[64, rows], of which the first 8 count. A warp group's instructions follow each other sooner."""
+    """[32, rows], with 8 tokens four times over. A warp group's instructions follow each other sooner."""
     SUMS: gl.constexpr = sums_layout(64, FORM.rows, 4)
     sums, strip = gl.zeros([64, FORM.rows], gl.float32, SUMS), _read_tokens(tokens, 0, 0, FORM)
     gl.assume(steps > 0)
@@ -105,4 +111,5 @@ def sum_in_group(
             if at > 0 and at + _GROUP_STRIP < FORM.depth:  # which frees the registers of the strip before
                 coming = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(1, [coming]))
         sums = hopper.warpgroup_mma_wait(0, [coming])
-    return sums + 0.0
+    halves = (sums + 0.0).reshape([4, 2, 8, FORM.rows]).permute([0, 2, 3, 1])
+    return gl.split(halves)[0].reshape([32, FORM.rows])
