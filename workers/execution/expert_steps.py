@@ -47,8 +47,10 @@ class ExpertSteps(Graphs):
             return
         self._keys[rows, decoding] = key
         self._exchange.begin(rows, rows, padded=True)
-        self._forward(self._token_ids[:rows])  # compiles the padded exchange, and makes its connections
         super().capture(rows, key, decoding=decoding)
+
+    def _differs_in_a_graph(self, decoding: bool) -> bool:
+        return True  # the padded exchange has yet to compile, and to make its connections
 
     def run_empty(self) -> None:
         rows, nothing = self.padded(0, decoding=True), np.zeros(0, np.int32)

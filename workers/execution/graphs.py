@@ -60,9 +60,13 @@ class Graphs:
         if rows not in self._buckets[decoding] and (decoding or rows <= _MIXED_BUCKETS[-1]):
             insort(self._buckets[decoding], rows)
         if (rows, key) not in self._graphs:
-            if not decoding:  # without a graph, the last MLP may have taken only some of the rows
+            if self._differs_in_a_graph(decoding):
                 self._forward(self._token_ids[:rows])
             self._graphs[rows, key] = self._record(self._token_ids[:rows])
+
+    def _differs_in_a_graph(self, decoding: bool) -> bool:
+        """Whether a step must first run as its graph will. Eagerly, the last MLP may take only some rows."""
+        return not decoding
 
     def free(self) -> None:
         self._buckets = {False: [], True: []}
