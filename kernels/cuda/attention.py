@@ -86,7 +86,7 @@ class TritonLatentAttention(TritonPaged, LatentAttention):
         jobs = self._step, phase.job_span
         prefill_latents(programs, call.both_queries, call.cache, jobs, self._partials, call.out, phase.config)
 
-    def _run_decodes(self, jobs: int, call: Call, arrivals: Tensor | None) -> None:
+    def _run_decodes(self, jobs: int, call: Call) -> None:
         config = self._decode.config
         if len(call.queries) * self._group <= len(self._scores) and not self._sharing:
             from samebits.kernels.cuda.hopper.latent_decode import decode_latents
@@ -96,7 +96,7 @@ class TritonLatentAttention(TritonPaged, LatentAttention):
                 call.both_queries, call.cache, (self._step, self._decode.job_span), scratch, call.out, config
             )
             return
-        super()._run_decodes(jobs, call, None)
+        super()._run_decodes(jobs, call)
         launch(
             paged_attention.merge_pieces,
             (1, min(jobs, _MERGED_JOBS_AT_ONCE), min(config.lanes, self._group)),

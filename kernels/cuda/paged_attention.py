@@ -229,7 +229,7 @@ def attend(
             store_output(out, sinks, heads, state, active, CONFIG)
         else:
             store_partial(partial_places(partials, first_partial + first_chunk, lanes, CONFIG), state, active)
-            if arrivals is not None and is_last_piece(arrivals, first_partial, pieces, CONFIG):
+            if arrivals is not None and is_last_piece(arrivals, first_partial, pieces, CONFIG.kv_heads):
                 merged = merge_partials(partials, first_partial, chunks, active, CONFIG)
                 store_output(out, sinks, heads, merged, active, CONFIG)
     if tl.program_id(1) == 0:  # even with no job, since the next kernel waits for this one alone

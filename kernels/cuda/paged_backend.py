@@ -213,13 +213,14 @@ class TritonPaged(PagedAttention):
             self._run(
                 paged_attention.attend_prefixes, self._prefixes, tile, resident, call, self._partials, decode
             )
-        self._run_decodes(sequences * self._decode.config.jobs_a_row, call, self._arrivals)
+        self._run_decodes(sequences * self._decode.config.jobs_a_row, call)
         return call.out
 
-    def _run_decodes(self, jobs: int, call: Call, arrivals: Tensor | None) -> None:
+    def _run_decodes(self, jobs: int, call: Call) -> None:
         """There are at most so many `jobs`, before any is split."""
         tile = attention_tile(self.shape, decode=True, rows=len(call.queries))
         programs = max(jobs, min(32 * jobs, 4 * self._jobs_at_once))
+        arrivals = None if self.shape.uses_mla else self._arrivals  # MLA merges in a kernel of its own
         ends = self._partials, arrivals, call.out, call.sinks
         self._run(paged_attention.attend, self._decode, tile, programs, call, *ends, self._sharing)
 

@@ -86,12 +86,15 @@ def merge_partials(
 
 @triton.jit
 def is_last_piece(
-    arrivals: tl.tensor, first_partial: tl.tensor, pieces: tl.tensor, CONFIG: tl.constexpr
+    arrivals: tl.tensor, first_partial: tl.tensor, pieces: tl.tensor, parts: tl.tensor
 ) -> tl.tensor:
-    """Call this after storing a partial state. `arrivals` is all zeros once every piece has."""
+    """Call this after storing a partial state. `arrivals` is all zeros once every piece has.
+
+    A piece has so many `parts`, along the grid's first axis, and each is counted apart.
+    """
     # The whole program's stores must come before the one thread that announces them.
     tl.debug_barrier()
-    arrived = arrivals + first_partial * CONFIG.kv_heads + tl.program_id(0)
+    arrived = arrivals + first_partial * parts + tl.program_id(0)
     last = tl.atomic_add(arrived, 1, sem="acq_rel") == pieces - 1
     tl.store(arrived, 0, last)
     return last

@@ -36,6 +36,10 @@ def spread(counts: Ints) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
     return owners, np.arange(len(owners)) - (np.cumsum(counts) - counts)[owners]
 
 
+def _last_rows(jobs: Ints, group: int) -> Ints:
+    return (jobs[:, Field.FIRST_LANE] + jobs[:, Field.LANES] - 1) // group
+
+
 def whole_jobs(layout: StepLayout, chosen: NDArray[np.bool_], group: int, lanes: int) -> Ints:
     """Jobs of at most `lanes` lanes for the chosen sequences, in their order."""
     sequence_lanes = (layout.counts * chosen * group).astype(np.int32)
@@ -46,8 +50,7 @@ def whole_jobs(layout: StepLayout, chosen: NDArray[np.bool_], group: int, lanes:
     jobs[:, Field.LANES] = np.minimum(sequence_lanes[sequences] - numbers * lanes, lanes)
     jobs[:, Field.POSITION_SHIFT] = layout.starts[sequences] - first_rows
     jobs[:, Field.TABLE_OFFSET] = layout.block_offsets[sequences]
-    last_rows = (jobs[:, Field.FIRST_LANE] + jobs[:, Field.LANES] - 1) // group
-    jobs[:, Field.KEY_END] = last_rows + jobs[:, Field.POSITION_SHIFT] + 1
+    jobs[:, Field.KEY_END] = _last_rows(jobs, group) + jobs[:, Field.POSITION_SHIFT] + 1
     return jobs
 
 
@@ -66,8 +69,7 @@ def longest_first(jobs: Ints) -> Ints:
 
 def with_last_rows(jobs: Ints, layout: StepLayout, group: int) -> Ints:
     """Those that have a lane of a sequence's last row."""
-    last_rows = (jobs[:, Field.FIRST_LANE] + jobs[:, Field.LANES] - 1) // group
-    return jobs.compress(np.isin(last_rows, np.cumsum(layout.counts) - 1), axis=0)
+    return jobs.compress(np.isin(_last_rows(jobs, group), np.cumsum(layout.counts) - 1), axis=0)
 
 
 def last_pieces(jobs: Ints) -> Ints:

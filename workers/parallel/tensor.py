@@ -109,7 +109,7 @@ class TensorParallel:
 
 def _unpadded(shares: Tensor, vocabulary: int) -> Tensor:
     """From [ranks, rows, largest share] to [rows, vocabulary]."""
-    if shares.shape[1:].numel() * len(shares) == vocabulary and shares.shape[1] == 1:  # which needs no copy
+    if shares.shape[1] == 1 and shares.numel() == vocabulary:  # which needs no copy
         return shares.view(1, vocabulary)
     *full, last = shares.unbind()
     return torch.cat([*full, last[:, : vocabulary - len(full) * shares.shape[2]]], dim=1)

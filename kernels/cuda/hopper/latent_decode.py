@@ -25,7 +25,7 @@ from samebits.kernels.cuda.paged_attention import (
     cache_row,
     load_queries,
 )
-from samebits.kernels.cuda.softmax_states import LOWEST, State, merge_factors
+from samebits.kernels.cuda.softmax_states import LOWEST, State, is_last_piece, merge_factors
 
 _KEYS = 32  # that a program scores at once
 _LANES, _COLUMNS = gl.constexpr(8), gl.constexpr(64)  # that a program adds up
@@ -220,11 +220,8 @@ def _mix_latents(
             own = _partial_places(partials, first_partial + start // CHUNK)
             for part in gl.static_range(3):
                 gl.store(own[part], state[part])
-            tl.debug_barrier()  # every thread's stores come before the one thread that announces them
-            arrived = arrivals + first_partial * gl.num_programs(0) + gl.program_id(0)
-            last = gl.atomic_add(arrived, 1, sem="acq_rel") == pieces - 1
+            last = is_last_piece(arrivals, first_partial, pieces, gl.num_programs(0))
             if last:
-                gl.store(arrived, 0)
                 state = _merge_partials(partials, first_partial, chunks)
         if last:
             heads = column_numbers(_LANES, _SUMS)

@@ -1,7 +1,5 @@
 """In the last layer, a prefill computes only the rows that draw a token."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 import torch
@@ -9,13 +7,8 @@ import torch
 from samebits.kernels.attention.base import StepLayout
 from samebits.kernels.cuda import work
 from tests.support.engine import DENSE, run, tiny_engine
+from tests.support.random_requests import NGRAM
 from tests.support.workload import request
-
-NGRAM = {"method": "ngram", "num_speculative_tokens": 4, "prompt_lookup_min": 1, "prompt_lookup_max": 3}
-
-
-def changed(each, **sampling):
-    return replace(each, sampling=replace(each.sampling, **sampling))
 
 
 def spoil_spared_rows(engine, *, always):
@@ -42,8 +35,8 @@ def spoil_spared_rows(engine, *, always):
     "reader", [{"prompt_logprobs": 1}, {"logit_bias": ((5, 30),)}], ids=["scores", "drafts"]
 )
 def test_no_answer_needs_a_row_that_attention_may_leave_out(reader, always):
-    plain = [changed(request(number, 70, 8), prompt_logprobs=None) for number in range(2)]
-    requests = [plain[0], changed(plain[1], **reader)]
+    plain = {"prompt_logprobs": None}
+    requests = [request(0, 70, 8, **plain), request(1, 70, 8, **plain | reader)]
     engine = tiny_engine(DENSE, speculative_config=NGRAM)
     spared = spoil_spared_rows(engine, always=always)
     assert (run(engine, requests, [0, 3]) == run(tiny_engine(DENSE), requests)) != always
@@ -55,7 +48,7 @@ def test_the_last_mlp_takes_one_row_of_a_prompt(monkeypatch):
     kernels = engine.runner.model.kernels
     product = kernels.gated_linear
     monkeypatch.setattr(kernels, "gated_linear", lambda x, weight: rows.append(len(x)) or product(x, weight))
-    run(engine, [changed(request(0, 40, 1), prompt_logprobs=None)])
+    run(engine, [request(0, 40, 1, prompt_logprobs=None)])
     assert rows == [40, 1]
 
 
