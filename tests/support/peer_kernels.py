@@ -16,12 +16,12 @@ from samebits.kernels.cuda.peers.write import MOST_PROGRAMS, Signals, write
 from tests.support.shared_buffers import HostBuffers
 from tests.support.triton_offline import AbsentGpu, compile_instead_of_launching
 
-RANKS, RANK, BYTES = 3, 1, 1 << 20
+RANKS, RANK, BYTES = 3, 1, 1 << 22
 
 
 def cases():
     torch.manual_seed(0)
-    for rows, columns in ((1, 8), (5, 24), (70, 136), (1000, 136)):
+    for rows, columns in ((1, 8), (5, 24), (70, 136), (4000, 136)):
         x, width = torch.randn((RANKS, rows, columns)).bfloat16(), 2 * columns
         yield x[0].clone(), 32 + RANK * width, RANKS * width, None
         yield x, 0, width, torch.randint(-1, 2, (RANKS, rows), dtype=torch.int32)

@@ -7,12 +7,12 @@ import triton.language as tl
 from torch import Tensor, int32
 from triton.language.extra.cuda import globaltimer
 
-from samebits.kernels.cuda.launch import ceil_div, launch, pass_through
+from samebits.kernels.cuda.launch import admit_next, ceil_div, launch, wait_for_previous
 
 # Sizes are counted in the widest access that a thread can make, so that one compiled form serves them all.
 _UNIT_BYTES = 16
 _UNITS = 512
-MOST_PROGRAMS = 32  # for each peer
+MOST_PROGRAMS = 128  # for each peer
 
 
 class Signals(NamedTuple):
@@ -57,15 +57,15 @@ def _write(
     if semaphores is not None:
         theirs = tl.load(semaphores + peer).to(tl.pointer_type(tl.int32)) + rank * PROGRAMS + program
         own = tl.load(semaphores + rank).to(tl.pointer_type(tl.int32)) + peer * PROGRAMS + program
-    pass_through()
+    admit_next()
     for first in range(program * UNITS, rows * width, tl.num_programs(1) * UNITS):
         units = first + tl.arange(0, UNITS)
         row, words = units // width, tl.arange(0, 4)[None, :]
-        present = row < rows
+        present, places = row < rows, start + row * stride + units % width
+        wait_for_previous()  # after the divisions, which need nothing from it
         if wanted is not None:
             present &= tl.load(wanted + peer * rows + row, present, -1) >= 0
         values = tl.load(x + (peer * rank_stride + units)[:, None] * 4 + words, present[:, None])
-        places = start + row * stride + units % width
         tl.store(buffer + places[:, None] * 4 + words, values, present[:, None])
     if semaphores is not None:
         _meet(theirs, own, nanoseconds)
