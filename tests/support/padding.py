@@ -5,6 +5,12 @@ from contextlib import contextmanager
 from samebits.workers.execution import warmup
 
 
+def record(step):
+    """In place of a capture: a replay computes into a fixed output."""
+    hidden = step()
+    return lambda: hidden.copy_(step()), hidden
+
+
 def pad_steps(engine, most_rows=None):
     """Steps of more than `most_rows` stay eager, as long prefills do on a GPU."""
     runner = engine.runner
@@ -13,10 +19,6 @@ def pad_steps(engine, most_rows=None):
     def keyed(layout, rows):
         begin(layout, rows)
         return bool((layout.counts != 1).any())
-
-    def record(token_ids):
-        hidden = graphs._forward(token_ids)
-        return lambda: hidden.copy_(graphs._forward(token_ids)), hidden
 
     runner.attention.begin, graphs._record = keyed, record
     if most_rows:

@@ -3,7 +3,8 @@
 import gc
 from bisect import bisect_left, insort
 from collections.abc import Callable, Hashable
-from functools import cached_property
+from functools import cached_property, partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,15 +23,24 @@ def buckets(capacity: Capacity, *, decoding: bool) -> list[int]:
     return sorted({min(size, limit) for size in sizes})
 
 
+class _Graph(NamedTuple):
+    replay: Callable[[], None]
+    hidden: Tensor
+    kept: Tensor | None  # the rows that it gives, if not all
+
+
 class Graphs:
     """Runs `forward` through a graph where it has one, and eagerly otherwise."""
 
-    def __init__(self, forward: Callable[..., Tensor], max_rows: int, device: torch.device) -> None:
+    def __init__(
+        self, forward: Callable[..., Tensor], max_rows: int, device: torch.device, most_kept: int = 0
+    ) -> None:
         self.replays = 0
         self._forward = forward
         self._token_ids = torch.zeros(max_rows, dtype=torch.int32, device=device)
+        self._most_kept = most_kept
         self._buckets: dict[bool, list[int]] = {False: [], True: []}
-        self._graphs: dict[tuple[int, Hashable], tuple[Callable[[], None], Tensor]] = {}
+        self._graphs: dict[tuple[int, Hashable], _Graph] = {}
 
     def padded(self, tokens: int, *, decoding: bool) -> int:
         """How many rows a step of this many tokens should have."""
@@ -44,25 +54,33 @@ class Graphs:
 
     def forward(self, token_ids: Tensor, key: Hashable | None, rows: Tensor | None = None) -> Tensor:
         """As `Decoder.forward`. The graphs share their memory, so the result lasts until the next call."""
-        if (graph := self._graphs.get((len(token_ids), key))) is None:
+        graph = self._graphs.get((len(token_ids), key))
+        if graph is None or (graph.kept is not None and (rows is None or len(rows) > len(graph.kept))):
             return self._forward(token_ids, rows=rows)
-        replay, hidden = graph
         self._token_ids[: len(token_ids)].copy_(token_ids)
-        replay()
+        if graph.kept is not None and rows is not None:
+            graph.kept[: len(rows)].copy_(rows)
+        graph.replay()
         self.replays += 1
-        return hidden if rows is None else hidden.index_select(0, rows)
+        if rows is None:
+            return graph.hidden
+        return graph.hidden.index_select(0, rows) if graph.kept is None else graph.hidden[: len(rows)]
 
     def capture(self, rows: int, key: Hashable, *, decoding: bool) -> None:
         """Capture the step that attention has begun. One like it must have run before, to compile.
 
-        Smaller steps are padded to it only if it has the size of a bucket.
+        Smaller steps are padded to it only if it has the size of a bucket. A larger one gives
+        only `most_kept` rows, so that its last MLP can skip the others.
         """
-        if rows not in self._buckets[decoding] and (decoding or rows <= _MIXED_BUCKETS[-1]):
+        is_bucket = decoding or rows <= _MIXED_BUCKETS[-1]
+        if is_bucket and rows not in self._buckets[decoding]:
             insort(self._buckets[decoding], rows)
         if (rows, key) not in self._graphs:
+            kept = None if is_bucket else self._token_ids.new_zeros(self._most_kept)
+            step = partial(self._forward, self._token_ids[:rows], rows=kept)
             if self._differs_in_a_graph(decoding):
-                self._forward(self._token_ids[:rows])
-            self._graphs[rows, key] = self._record(self._token_ids[:rows])
+                step()
+            self._graphs[rows, key] = _Graph(*self._record(step), kept)
 
     def _differs_in_a_graph(self, decoding: bool) -> bool:
         """Whether a step must first run as its graph will. Eagerly, the last MLP may take only some rows."""
@@ -82,7 +100,7 @@ class Graphs:
     def _pool(self) -> "torch.cuda._POOL_HANDLE":
         return torch.cuda.graph_pool_handle()
 
-    def _record(self, token_ids: Tensor) -> tuple[Callable[[], None], Tensor]:
+    def _record(self, step: Callable[[], Tensor]) -> tuple[Callable[[], None], Tensor]:
         # Not `torch.cuda.graph`, which empties the allocator's caches for every capture.
         graph = torch.cuda.CUDAGraph()
         torch.cuda.synchronize()
@@ -92,7 +110,7 @@ class Graphs:
             with torch.cuda.stream(self._stream):
                 graph.capture_begin(pool=self._pool, capture_error_mode="thread_local")
                 try:
-                    hidden = self._forward(token_ids)
+                    hidden = step()
                 finally:
                     graph.capture_end()
         finally:

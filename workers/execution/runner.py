@@ -10,7 +10,7 @@ from torch import Tensor
 from samebits.kernels.attention.base import Ints, PagedAttention, StateLayout, StepLayout
 from samebits.kernels.interface import NO_TOKEN
 from samebits.workers.config import EngineConfig
-from samebits.workers.execution.graphs import Graphs
+from samebits.workers.execution.graphs import Graphs, buckets
 from samebits.workers.execution.sampling import Draws, Scores
 from samebits.workers.execution.transfer import Arrays, Download, upload
 from samebits.workers.models.decoder import Model
@@ -49,9 +49,8 @@ class Runner:
         self.model = model
         self.attention = attention
         self.device = attention.device
-        self.graphs = Graphs(
-            partial(model.forward, attention=attention), attention.capacity.tokens, self.device
-        )
+        forward, capacity = partial(model.forward, attention=attention), attention.capacity
+        self.graphs = Graphs(forward, capacity.tokens, self.device, buckets(capacity, decoding=True)[-1])
         self._drawn = torch.empty(0)  # the last step's tokens, on the device
         self._download: Download | None = None  # and on their way to the host
 

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -176,25 +177,40 @@ class Decoder:
         if self.per_layer:
             own = self._embed(self.per_layer[0], token_ids, math.sqrt(spec.per_layer_size))
             own = per_layer_inputs(kernels, spec, residual, own, *self.per_layer[1:])
+        # With EP, the exchange is sized for the whole step.
+        kept = None if isinstance(self.layers[-1].mlp, SpreadMixture) else rows
+        numbers = range(len(self.layers))
         if tensor.overlap and splits(*residual.shape):
-            hidden = tensor.overlap.run(self._run_layers, attention, residual, own)
-        elif isinstance(self.layers[-1].mlp, SpreadMixture):  # its exchange is sized for the whole step
-            hidden = self._run_layers(attention, residual, own)
-        else:
-            hidden, rows = self._run_layers(attention, residual, own, rows), None
+            halved = len(numbers) - (kept is not None)  # the kept rows may lie in either half
+            run_half = partial(self._run_half, numbers[:halved])
+            residual = tensor.overlap.run(run_half, attention, residual, own).flatten(1)
+            numbers = numbers[halved:]
+        pending, residual = self._run_layers(numbers, attention, residual, own, kept)
+        hidden = add_norm(kernels, spec, pending, residual, self.final_gain)[0]
         if attention.faults is not None:
             tensor.join_faults_(attention.faults, len(token_ids))
-        return hidden if rows is None else hidden[rows]
+        return hidden if rows is kept else hidden[rows]
+
+    def _run_half(
+        self, numbers: range, attention: DecoderAttention, residual: Tensor, own: Tensor | None
+    ) -> Tensor:
+        pending, residual = self._run_layers(numbers, attention, residual, own, None)
+        return add_norm(self.kernels, self.spec, pending, residual, None)[1]
 
     def _run_layers(
-        self, attention: DecoderAttention, residual: Tensor, own: Tensor | None, rows: Tensor | None = None
-    ) -> Tensor:
+        self,
+        numbers: range,
+        attention: DecoderAttention,
+        residual: Tensor,
+        own: Tensor | None,
+        rows: Tensor | None,
+    ) -> tuple[Tensor | None, Tensor]:
         pending = None
-        for index, layer in enumerate(self.layers):
-            inputs = pending, residual, None if own is None else own[:, index]
+        for number in numbers:
+            layer, inputs = self.layers[number], (pending, residual, None if own is None else own[:, number])
             kept = rows if layer is self.layers[-1] else None
             pending, residual = layer.run(self.kernels, inputs, attention, self.spec, self.tensor, kept)
-        return add_norm(self.kernels, self.spec, pending, residual, self.final_gain)[0]
+        return pending, residual
 
     def _embed(self, table: Matrix, token_ids: Tensor, factor: float) -> Tensor:
         rows = self.tensor.embed(self.kernels, table, token_ids, self.spec.vocab_size)

@@ -15,6 +15,7 @@ from samebits.workers.execution.sampling import SCORED_ROWS
 from samebits.workers.messages import Request, Sampling
 from tests.support.checkpoints import edit_config, tiny_checkpoint
 from tests.support.engine import DENSE, EXPERTS, LATENT, run, run_singly, tiny_engine, watch_logits
+from tests.support.padding import record
 
 SEEDED = Sampling(max_tokens=40, temperature=0.9, seed=5, logprobs=3)
 POISON = 101
@@ -95,10 +96,6 @@ def test_a_long_prompt_is_scored_in_slices(length, tmp_path):
 def test_padded_steps_give_the_same_bits(monkeypatch):
     """Runs the logic around graphs on a CPU, with a replay that computes into a fixed output."""
 
-    def record(graphs, token_ids):
-        hidden = graphs._forward(token_ids)
-        return lambda: hidden.copy_(graphs._forward(token_ids)), hidden
-
     requests = [Request(index, prompt(5 + 9 * index, index), SEEDED) for index in range(7)]
     engine = tiny_engine(EXPERTS)
     attention, padding = engine.runner.attention, []
@@ -110,7 +107,7 @@ def test_padded_steps_give_the_same_bits(monkeypatch):
         return bool((layout.counts == 1).all())
 
     monkeypatch.setattr(attention, "begin", begin_with_key)
-    monkeypatch.setattr(Graphs, "_record", record)
+    monkeypatch.setattr(Graphs, "_record", staticmethod(record))
     warmup.run_sizes(engine.runner, capture=True)
     padding.clear()
     assert run(engine, requests) == run_singly(tiny_engine(EXPERTS), requests)

@@ -16,6 +16,7 @@ from samebits.workers.messages import Request, Sampling
 from samebits.workers.scheduling.ngram import NgramDrafter
 from tests.support.bits import assert_same_bits
 from tests.support.engine import DENSE, run, run_singly, tiny_engine
+from tests.support.padding import record
 
 NGRAM = {"method": "ngram", "num_speculative_tokens": 4, "prompt_lookup_min": 1, "prompt_lookup_max": 3}
 # Three favoured tokens: answers repeat themselves often, but not always.
@@ -115,10 +116,6 @@ def test_a_faulty_draft_counts_only_if_it_is_accepted(drawn, monkeypatch):
 def test_steps_with_drafts_replay_graphs(monkeypatch):
     """With stand-ins for the graphs, and through the warm-up that a GPU gets."""
 
-    def record(graphs, token_ids):
-        hidden = graphs._forward(token_ids)
-        return lambda: hidden.copy_(graphs._forward(token_ids)), hidden
-
     engine, keys = tiny_engine(DENSE, max_model_len=48, speculative_config=NGRAM), []
     begin = engine.runner.attention.begin
 
@@ -128,7 +125,7 @@ def test_steps_with_drafts_replay_graphs(monkeypatch):
         return keys[-1]
 
     monkeypatch.setattr(engine.runner.attention, "begin", begin_with_key)
-    monkeypatch.setattr(Graphs, "_record", record)
+    monkeypatch.setattr(Graphs, "_record", staticmethod(record))
     warmup.run_largest(engine.runner)
     warmup.run_sizes(engine.runner, capture=True)
     keys.clear()

@@ -88,11 +88,14 @@ def graphing_only_the_full_step(device):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_a_full_step_in_halves_has_a_graph_and_no_other_is_padded_to_it(rank_pool, device):
     around = partial(graphing_only_the_full_step, device)
-    requests = [request(0, 100, 3)]
+    plain = partial(request, prompt_logprobs=None)
+    # A step that scores its prompt needs every row of the last layer, and that graph gives only some.
+    scripts = [plain(0, 100, 3)], [request(1, 70, 1, prompt_logprobs=1)], [plain(2, 9, 1), plain(3, 55, 2)]
     with rank_pool.serving(LATENT, tp=2, device=device, around=around) as front:
-        assert front.run(requests) == [alone(LATENT, requests, device=device)[1]]
+        for requests in scripts:
+            assert front.run(requests) == [alone(LATENT, requests, device=device)[1]]
     replayed, steps = front.findings[0]
-    assert (steps, replayed) == ([64, 36, 1, 1], [64, 1, 1])
+    assert (steps, replayed) == ([64, 36, 1, 1, 64, 6, 64, 1], [64, 1, 1, 16, 64, 1])
 
 
 def test_halves_in_the_wrong_order_give_other_bits(rank_pool):
