@@ -203,6 +203,7 @@ class KernelSet(DecoderKernels[GroupsT]):
         self.device = device
         # What the layout means for the choice of tiles.
         self.runs_ahead = True  # not where NCCL's kernels come between, since they let no other start early
+        self.overlaps = False  # a large step's gathers run beside its products
         self.expert_ranks = 1  # with EP, those that share a token's slots
 
     def pack(self, values: Tensor, scales: Tensor | None = None, bias: Tensor | None = None) -> Matrix:

@@ -150,7 +150,7 @@ def _suits(tile: Tile, product: Product, tokens: int) -> bool:
     if tile.groups:
         return product.fp8 and not product.experts
     if tile.streamed and tile.persistent:
-        return product.experts > 0 and not product.fp8
+        return product.heads == 1 and not product.fp8 and (product.experts > 0 or tokens >= 256)
     if tile.streamed:
         in_registers = (tile.rows if tile.swapped else tile.tokens) < 64  # too low for a warp group
         return tokens <= (2 if product.experts else 256) and (in_registers or not product.fp8)

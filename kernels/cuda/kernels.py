@@ -55,6 +55,8 @@ class CudaKernels(KernelSet[ExpertGroups]):
     def multiply(self, product: Product, tokens: int, run: Callable[[Tile], Tensor]) -> Tensor:
         """Every matrix product gets its tile here, so that a tuner can try others."""
         tile = product_tile(product, tokens)
+        if self.overlaps and tile.streamed and tile.persistent and not product.experts:
+            tile = tile.portable(fp8=False)  # or it would hold every processor until it ends
         return run(replace(tile, pace=0) if tile.pace and not self.runs_ahead else tile)
 
     def embed_share(self, table: Matrix, ids: Tensor, first: int) -> Tensor:
@@ -71,7 +73,8 @@ class CudaKernels(KernelSet[ExpertGroups]):
         source = widened(weight) if widening else weight
 
         def run(tile: Tile) -> Tensor:
-            tile = tile.portable(fp8=False) if widening else tile
+            # Only a persistent kernel waits for the one before until it reads any weights.
+            tile = tile.portable(fp8=False) if widening and not tile.persistent else tile
             return dense_product(x, source, tile, gated=gated, dtype=dtype)
 
         return self.multiply(_product(source, gated), len(x), run)

@@ -13,6 +13,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from samebits.kernels.cuda.activations import activate
+from samebits.kernels.cuda.bands import locate_tile
 from samebits.kernels.cuda.elementary import silu, to_bf16
 from samebits.kernels.cuda.launch import (
     HOPPER,
@@ -27,12 +28,11 @@ from samebits.kernels.cuda.launch import (
 )
 from samebits.kernels.cuda.mxfp4 import load_mxfp4
 from samebits.kernels.cuda.routing import ExpertGroups, sorted_tile, unsorted_tile
-from samebits.kernels.cuda.tiles import GATHERED_BOX, Tile
+from samebits.kernels.cuda.tiles import GATHERED_BOX, PERSISTENT_STRIPS, Tile
 from samebits.kernels.cuda.weights import FP8_BLOCK, as_loaded, weight_rows, widen_fp8
 from samebits.kernels.gathered import side_by_side
 from samebits.kernels.interface import Activation, Matrix
 
-# Tiles are walked in bands this many token tiles high, so that their operands meet in the L2 cache.
 _BAND = tl.constexpr(8)
 
 
@@ -158,23 +158,11 @@ def _multiply(
 
 
 @triton.jit
-def _locate_tile(
-    tile: tl.tensor, token_count: tl.tensor, width: tl.tensor, FORM: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """Its first token and its first output."""
-    band_tiles = _BAND * tl.cdiv(width, FORM.outputs)
-    band_start = tile // band_tiles * _BAND
-    band_height = tl.minimum(tl.cdiv(token_count, FORM.tokens) - band_start, _BAND)
-    in_band = tile % band_tiles
-    return (band_start + in_band % band_height) * FORM.tokens, in_band // band_height * FORM.outputs
-
-
-@triton.jit
 def _dense_tile(tile: tl.tensor, operands: tl.tuple, sizes: tl.tuple, FORM: tl.constexpr) -> None:
     x, weight, scales, bias, scale, out = operands
     token_count, width, depth, token_stride, head_stride = sizes
     head = tl.program_id(1)
-    first_token, first_output = _locate_tile(tile, token_count, width, FORM)
+    first_token, first_output = locate_tile(tile, token_count, width, _BAND, FORM)
     tokens = first_token + tl.arange(0, FORM.tokens)
     present = tokens < token_count
     x_at = first_token if FORM.x_by_tma else tokens.to(tl.int64) * token_stride + head * head_stride
@@ -207,7 +195,7 @@ def _dense(
 ) -> None:
     # Weights do not depend on the kernel before, so they can be on their way while it runs.
     if piece > 0:
-        first_output = _locate_tile(tl.program_id(0), token_count, width, FORM)[1]
+        first_output = locate_tile(tl.program_id(0), token_count, width, _BAND, FORM)[1]
         _prefetch(values, tl.program_id(1), first_output, width, depth, piece, FORM)
     wait_for_previous()
     sizes = token_count, width, depth, token_stride, head_stride
@@ -321,6 +309,19 @@ def _settled(tile: Tile, x: Tensor, weight: Matrix, streamable: bool) -> Tile:
     return tile.portable(fp8=weight.scales is not None)
 
 
+def _suits_persistent(weight: Matrix, tile: Tile) -> bool:
+    steps, rest = divmod(weight.columns, tile.depth)
+    plain = weight.scales is None and weight.bias is None
+    return plain and steps > PERSISTENT_STRIPS and not rest and weight.rows % 2 == 0
+
+
+def _streams_dense(tile: Tile, weight: Matrix, dtype: torch.dtype) -> bool:
+    by_head = weight.values.ndim == 3
+    if tile.persistent:
+        return not by_head and dtype == torch.bfloat16 and _suits_persistent(weight, tile)
+    return not (tile.groups and by_head)
+
+
 def dense_product(
     x: Tensor,
     weight: Matrix,
@@ -332,9 +333,9 @@ def dense_product(
 ) -> Tensor:
     """[tokens, columns] by a matrix, or [tokens, heads, columns] by a stack of one matrix a head."""
     tokens, by_head = len(x), weight.values.ndim == 3
+    tile = _settled(tile, x, weight, _streams_dense(tile, weight, dtype))
     if dtype == torch.float32 and tile.persistent:
         tile = replace(tile, persistent=False)  # the wider output leaves no shared memory for the next tile
-    tile = _settled(tile, x, weight, not (tile.groups and by_head))
     if x.ndim == 3 and not by_head:
         x = _readable(x, tile)
     gathered = x.ndim == 3 and not by_head
@@ -350,6 +351,11 @@ def dense_product(
         from samebits.kernels.cuda.hopper.fp8_matmul import stream_fp8
 
         stream_fp8(x, weight, tile, gated, out)
+        return out
+    if tile.streamed and tile.persistent:
+        from samebits.kernels.cuda.hopper.persistent_matmul import multiply_persistently
+
+        multiply_persistently(x, weight, tile, gated, out)
         return out
     if tile.streamed:
         from samebits.kernels.cuda.hopper.matmul import stream_dense
@@ -378,8 +384,7 @@ def _streams_experts(tile: Tile, x: Tensor, weight: Matrix, groups: ExpertGroups
         return False
     if not tile.persistent:
         return groups.members is None
-    whole_steps = x.ndim < 4 and x.is_contiguous() and weight.columns % tile.depth == 0
-    return groups.members is not None and weight.scales is None and whole_steps
+    return groups.members is not None and x.ndim < 4 and x.is_contiguous() and _suits_persistent(weight, tile)
 
 
 def expert_product(x: Tensor, weight: Matrix, tile: Tile, groups: ExpertGroups, *, gated: bool) -> Tensor:
@@ -395,9 +400,9 @@ def expert_product(x: Tensor, weight: Matrix, tile: Tile, groups: ExpertGroups, 
         multiply_by_warps(inputs, weight, tile, gated, out, ids=groups.ids)
         return out
     if tile.streamed and tile.persistent:
-        from samebits.kernels.cuda.hopper.expert_matmul import stream_experts
+        from samebits.kernels.cuda.hopper.persistent_matmul import multiply_persistently
 
-        stream_experts(inputs, weight, tile, gated, groups, out)
+        multiply_persistently(inputs, weight, tile, gated, out, groups)
         return out
     if tile.streamed:
         from samebits.kernels.cuda.hopper.matmul import stream_by_slot

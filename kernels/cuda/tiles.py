@@ -19,6 +19,8 @@ TOKEN_BUCKETS = (2, 8, 16, 32, 64, 128, 256, 512, 1024, 8192)
 GROUP_LANES = 64
 # The most columns of a gathered input that a streamed product asks for at once.
 GATHERED_BOX = 128
+# hopper/persistent_matmul.py stores a tile in so many strips, one in each of the next tile's first steps.
+PERSISTENT_STRIPS = 4
 _REGISTERS = 65536  # of a processor
 
 

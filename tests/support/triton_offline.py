@@ -58,13 +58,15 @@ def launch_rare_tiles():
     """The table has these only for shapes that would take the interpreter too long."""
     from samebits.kernels.cuda.tiles import fitted
     from tests.support import kernel_cases
-    from tests.support.one_tile import IN_GROUP, LARGE_EXPERTS, OneTile
+    from tests.support.one_tile import IN_GROUP, PERSISTENT, OneTile, many_tiles, many_tiles_of_experts
 
     kernel_cases.linear(OneTile(fitted(IN_GROUP, fp8=True), "cpu"), tokens=1, rows=16, columns=1024, fp8=True)
     kernel_cases.linear(
         OneTile(fitted(replace(IN_GROUP, tokens=32, rows=16), fp8=False), "cpu"), 40, 16, 1024
     )
-    kernel_cases.experts(OneTile(fitted(LARGE_EXPERTS, fp8=False), "cpu"), tokens=150)
+    persistent = OneTile(fitted(PERSISTENT, fp8=False), "cpu")
+    list(many_tiles(persistent))
+    list(many_tiles_of_experts(persistent))
 
 
 def disassembled(kernel, folder):

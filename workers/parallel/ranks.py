@@ -95,6 +95,7 @@ class Ranks:
             return LeaderDraws(self.device, self.tensor.group)
         kernels = kernel_set(self.device, self._invariant)
         kernels.runs_ahead = self.tensor.group.size == 1 or self.tensor.symmetric_gather is not None
+        kernels.overlaps = self.tensor.overlap is not None
         kernels.expert_ranks = self.shard.experts.count
         return kernels
 

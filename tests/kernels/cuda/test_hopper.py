@@ -18,7 +18,7 @@ from samebits.kernels.cuda.tiles import Product, Tile, read_table
 from samebits.kernels.interface import NO_EXPERT
 from tests.support import kernel_cases
 from tests.support.bits import assert_same_bits
-from tests.support.one_tile import BY_WARPS, IN_GROUP, LARGE_EXPERTS, OneTile
+from tests.support.one_tile import BY_WARPS, IN_GROUP, PERSISTENT, OneTile, many_tiles, many_tiles_of_experts
 
 pytestmark = pytest.mark.gpu
 
@@ -103,16 +103,22 @@ def test_programs_that_crowd_a_processor_free_no_buffer_early(launched, tile):
     assert all(torch.equal(result, expected.view(torch.int32)) for result in results)
 
 
-def test_more_tiles_of_experts_than_processors_give_the_bits_of_the_cpu(launched):
+@pytest.mark.parametrize("products", [many_tiles, many_tiles_of_experts])
+def test_more_tiles_than_processors_give_the_bits_of_the_cpu(launched, products):
+    kernel_cases.assert_agree(products(OneTile(PERSISTENT)), products(CPU))
+    assert launched - {"_group"} == {"_persistent"}
+
+
+def test_what_the_persistent_kernel_cannot_take_goes_to_the_portable_one(launched):
     def products(kernels):
         make = kernel_cases.Inputs(kernels)
-        ids = make.random.choice([NO_EXPERT, 0, 1, 1, 1, 4], (2500, 3))
-        groups, present = kernels.group(make.place(ids, torch.int32), 5), make.place(ids != NO_EXPERT)
-        hidden = kernels.expert_gated_linear(make.normal(2500, 384), make.matrix(5, 2 * 320, 384), groups)
-        return hidden[present], kernels.expert_linear(hidden, make.matrix(5, 720, 320), groups)[present]
+        for rows, columns in (16, 256), (16, 336), (17, 320):
+            yield kernels.linear(make.normal(3, columns), make.matrix(rows, columns))
+        yield kernels.linear(make.normal(3, 320), make.matrix(16, 320), torch.float32)
+        yield kernels.linear(make.normal(3, 320), make.matrix(16, 320, bias=True))
 
-    kernel_cases.assert_agree(products(OneTile(LARGE_EXPERTS)), products(CPU))
-    assert launched == {"_group", "_streamed_experts"}
+    kernel_cases.assert_agree(products(OneTile(PERSISTENT)), products(CPU))
+    assert launched == {"_dense"}
 
 
 @pytest.mark.parametrize("tile", streamed_tiles(mxfp4=True), ids=name_of)

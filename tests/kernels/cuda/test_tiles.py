@@ -8,6 +8,7 @@ from samebits.kernels.cuda.kernels import CudaKernels
 from samebits.kernels.cuda.routing import ExpertGroups
 from samebits.kernels.cuda.tiles import Product, Tile
 from samebits.kernels.interface import Matrix
+from tests.support.one_tile import PERSISTENT
 
 CPU = torch.device("cpu")
 
@@ -18,6 +19,14 @@ def test_a_product_that_cannot_start_early_does_not_hold_its_weights_back(monkey
     kernels = CudaKernels(CPU)
     kernels.runs_ahead = runs_ahead
     assert kernels.multiply(Product(64, 64), 1, lambda tile: tile.pace) == pace
+
+
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_a_dense_product_beside_a_gather_is_not_persistent(monkeypatch, overlaps):
+    monkeypatch.setattr(cuda_kernels, "product_tile", lambda *_: PERSISTENT)
+    kernels = CudaKernels(CPU)
+    kernels.overlaps = overlaps
+    assert kernels.multiply(Product(64, 64), 4096, lambda tile: tile.persistent) != overlaps
 
 
 @pytest.mark.parametrize(("ranks", "slots", "share"), [(1, 8, 1 / 4), (8, 8, 1 / 32), (8, 1, 1 / 32)])
