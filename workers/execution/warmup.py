@@ -68,7 +68,8 @@ def run_sizes(runner: Runner, *, capture: bool) -> None:
         runner.launch(_prefill(capacity, rows)).wait()
     _in_each_form(runner, batches, lambda batch: runner.launch(batch).wait())
     if runner.speculation:
-        for rows in {min(rows, _most_draws(capacity)) for rows in mixed}:
+        # With few sequences, drafts alone give the last layer 4 or 8 rows.
+        for rows in {min(rows, _most_draws(capacity)) for rows in (4, 8, *mixed)}:
             runner.launch(_drafting(capacity, rows)).wait()
     if capture:
         capture_graphs(runner)

@@ -1,6 +1,7 @@
 """No request waits for a compile."""
 
 import random
+from bisect import bisect_left
 from functools import cache, partial
 from unittest.mock import Mock
 
@@ -80,6 +81,17 @@ def test_requests_launch_only_gpu_kernels_that_the_warm_up_did(launched, family,
     run(engine, requests, [max(0, 4 * (index - 40)) for index in range(len(requests))])
     assert launched <= warm
     assert not launched <= without_sizes
+
+
+def test_a_few_drafts_meet_only_tiles_that_the_warm_up_did(launched, monkeypatch):
+    engine, rows = tiny_engine(BASIC[0], max_num_seqs=2, speculative_config=NGRAM), []
+    monkeypatch.setattr(
+        engine.runner.model.kernels,
+        "multiply",
+        lambda _, tokens, run: rows.append(tokens) or run(tiles.Tile(16, 16, 64, 4, 2)),
+    )
+    warmup.run_sizes(engine.runner, capture=False)
+    assert {bisect_left(tiles.TOKEN_BUCKETS, count) for count in rows} >= {0, 1, 2}
 
 
 def test_any_number_of_received_rows_launches_only_expert_kernels_that_the_warm_up_did(launched):
