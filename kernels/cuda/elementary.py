@@ -12,6 +12,7 @@ _EXP2_MIN = tl.constexpr(arithmetic.EXP2_MIN)
 _EXP2_MAX = tl.constexpr(arithmetic.EXP2_MAX)
 _INVERSE_SEED = tl.constexpr(0x7EF00000)  # less the bits of a number, about those of its inverse
 _JUST_OVER_ONE = tl.constexpr(1 + 2**-23)
+_WARP_RUN = tl.constexpr(256)  # the bf16 elements that a warp loads at once
 _COARSE = tl.constexpr(arithmetic.EXP2_COARSE)
 _FINE = tl.constexpr(arithmetic.EXP2_FINE)
 _COARSE_DEGREE = tl.constexpr(len(arithmetic.EXP2_COARSE))
@@ -81,7 +82,13 @@ def tree_sum(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def inverse_rms(x: tl.tensor, epsilon: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
     """[rows, 1], for fp32 rows that are zero past WIDTH."""
-    return tl.div_rn(1.0, tl.sqrt_rn(tree_sum(x * x) * (1.0 / WIDTH) + epsilon))
+    squares = x * x
+    if x.shape[0] == 1 and x.shape[1] > 2 * _WARP_RUN:
+        # Each level of the tree that crosses warps would take barriers. So all warps get every run's sum.
+        RUNS: tl.constexpr = x.shape[1] // _WARP_RUN
+        sums = tl.reshape(tree_sum(tl.reshape(squares, (RUNS, _WARP_RUN))), (1, RUNS))
+        squares = tl.gather(sums, tl.arange(0, RUNS)[None, :], 1)
+    return tl.div_rn(1.0, tl.sqrt_rn(tree_sum(squares) * (1.0 / WIDTH) + epsilon))
 
 
 @triton.jit

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from samebits.kernels.cuda.elementary import inverse_rms, over_one_plus_exp
+from samebits.kernels.cuda.elementary import inverse_rms, over_one_plus_exp, to_bf16
 from samebits.kernels.cuda.launch import ceil_div, launch, pass_through, power_of_two
 
 _GATED_COLUMNS = 1024
@@ -36,7 +36,7 @@ def _norm(
     values = tl.load(x + row * x_stride + places, inside, 0.0).to(tl.float32)
     if residual is not None:
         stream = tl.load(residual + row * residual_stride + columns, inside, 0.0).to(tl.float32)
-        stream = (stream + values * scale).to(tl.bfloat16)
+        stream = to_bf16(stream + values * scale)
         tl.store(summed + row * WIDTH + columns, stream, inside)
         values = stream.to(tl.float32)
     result = values * inverse_rms(values, epsilon, WIDTH) * gains.to(tl.float32)
