@@ -55,8 +55,8 @@ class CudaKernels(KernelSet[ExpertGroups]):
     def multiply(self, product: Product, tokens: int, run: Callable[[Tile], Tensor]) -> Tensor:
         """Every matrix product gets its tile here, so that a tuner can try others."""
         tile = product_tile(product, tokens)
-        if self.overlaps and tile.streamed and tile.persistent and not product.experts:
-            tile = tile.portable(fp8=False)  # or it would hold every processor until it ends
+        if self.overlaps and tile.streamed and tile.persistent:  # it would leave a gather no registers
+            tile = tile.portable(fp8=False, dense=not product.experts)
         return run(replace(tile, pace=0) if tile.pace and not self.runs_ahead else tile)
 
     def embed_share(self, table: Matrix, ids: Tensor, first: int) -> Tensor:

@@ -306,7 +306,7 @@ def _settled(tile: Tile, x: Tensor, weight: Matrix, streamable: bool) -> Tile:
     takes = streamable and hardware().has_gluon
     if tile.streamed and takes and _suits_tma(x) and _suits_tma(weight.values):
         return tile
-    return tile.portable(fp8=weight.scales is not None)
+    return tile.portable(fp8=weight.scales is not None, dense=weight.values.ndim == 2)
 
 
 def _suits_persistent(weight: Matrix, tile: Tile) -> bool:

@@ -41,7 +41,7 @@ class Tile:
     eager: bool = False  # it admits the next kernel at once, since it leaves the memory idle
     pace: int = 0  # the most GB/s at which it asks for weights while earlier kernels run, or 0 for no limit
 
-    def portable(self, *, fp8: bool) -> "Tile":
+    def portable(self, *, fp8: bool, dense: bool = False) -> "Tile":
         """The nearest tile that needs no Gluon. MXFP4 takes those of FP8."""
         if not self.streamed:
             return self
@@ -49,6 +49,8 @@ class Tile:
             return Tile(
                 min(max(self.tokens, 16), 64), 64, FP8_BLOCK, 4, 5, swapped=True, prefetch=self.prefetch
             )
+        if self.persistent and dense:  # Triton's form of it needs one stage's memory for the output
+            return replace(self, streamed=False, stages=self.stages - 1)
         swapped = self.swapped and self.rows >= 64
         sizes = (
             max(self.tokens, 16),
@@ -102,11 +104,11 @@ def write_table(table: dict[Product, list[Tile]]) -> None:
     TABLE.write_text("[\n" + ",\n".join(lines) + "\n]\n")
 
 
-def fitted(tile: Tile, *, fp8: bool) -> Tile:
+def fitted(tile: Tile, *, fp8: bool, dense: bool = False) -> Tile:
     """A tile of the table as this GPU runs it. One with less shared memory gets a shorter pipeline."""
     if hardware().capability == HOPPER:
         return tile
-    tile = tile.portable(fp8=fp8)
+    tile = tile.portable(fp8=fp8, dense=dense)
     stage_bytes = (tile.tokens + tile.rows) * tile.depth * 2
     return replace(tile, stages=max(1, min(tile.stages, hardware().shared_bytes // stage_bytes - 1)))
 
@@ -116,7 +118,8 @@ def _nearest(product: Product) -> tuple[list[Tile], float]:
     """The tiles of the measured product that is most like this one, and what a token counts for there."""
     table = read_table()
     measured = min(table, key=product.distance)
-    tiles = [fitted(tile, fp8=product.fp8 or product.mxfp4) for tile in table[measured]]
+    quantized = product.fp8 or product.mxfp4
+    tiles = [fitted(tile, fp8=quantized, dense=not product.experts) for tile in table[measured]]
     return tiles, product.share / measured.share
 
 

@@ -24,7 +24,7 @@ def _widen(values: tl.tensor, scales: tl.tensor, out: tl.tensor, height: tl.tens
 
 
 def widened(weight: Matrix) -> Matrix:
-    """No streamed product may follow, since it would read the result before it is written."""
+    """The product that follows must wait for this kernel before it reads any weights."""
     out = torch.empty_like(weight.values, dtype=torch.bfloat16)
     grid = ceil_div(weight.rows, _ROWS.value), ceil_div(weight.columns, _BLOCKS.value * FP8_BLOCK.value)
     launch(_widen, grid, as_loaded(weight), weight.scales, out, weight.rows, weight.columns, num_warps=8)

@@ -26,6 +26,7 @@ def many_tiles(kernels):
     make = Inputs(kernels)
     yield kernels.gated_linear(make.normal(2200, 320, spread=4), make.matrix(2 * 1040, 320))
     yield kernels.linear(make.normal(3, 2200, 128, spread=4).movedim(0, 1), make.matrix(2100, 3 * 128))
+    yield kernels.gated_linear(make.normal(2200, 384), make.matrix(2 * 144, 384, fp8=True))  # widened first
     yield kernels.gated_linear(make.normal(3, 320), make.matrix(2 * 37, 320))
 
 

@@ -21,12 +21,14 @@ def test_a_product_that_cannot_start_early_does_not_hold_its_weights_back(monkey
     assert kernels.multiply(Product(64, 64), 1, lambda tile: tile.pace) == pace
 
 
+@pytest.mark.parametrize("experts", [0, 8])
 @pytest.mark.parametrize("overlaps", [False, True])
-def test_a_dense_product_beside_a_gather_is_not_persistent(monkeypatch, overlaps):
+def test_a_product_beside_a_gather_leaves_it_registers(monkeypatch, overlaps, experts):
     monkeypatch.setattr(cuda_kernels, "product_tile", lambda *_: PERSISTENT)
     kernels = CudaKernels(CPU)
     kernels.overlaps = overlaps
-    assert kernels.multiply(Product(64, 64), 4096, lambda tile: tile.persistent) != overlaps
+    tile = kernels.multiply(Product(64, 64, experts=experts), 4096, lambda tile: tile)
+    assert (tile.streamed, tile.persistent) == (not overlaps, not (overlaps and experts))
 
 
 @pytest.mark.parametrize(("ranks", "slots", "share"), [(1, 8, 1 / 4), (8, 8, 1 / 32), (8, 1, 1 / 32)])

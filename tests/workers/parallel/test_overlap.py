@@ -15,7 +15,7 @@ from samebits.workers.parallel.communicator import Communicator
 from samebits.workers.parallel.overlap import Overlap
 from tests.support.checkpoints import FAMILIES
 from tests.support.engine import DENSE, LATENT
-from tests.support.padding import pad_steps
+from tests.support.padding import pad_steps, record
 from tests.support.workload import REQUESTS, alone, reference, request
 
 QUICK = (LATENT, "qwen3_5_moe_text")
@@ -56,6 +56,8 @@ def test_halves_give_the_bits_of_one_rank(rank_pool, family, device):
     options = {"around": splitting_every_step, "device": device, "enforce_eager": True}
     with rank_pool.serving(family, tp=2, **options) as front:
         assert front.run(REQUESTS) == [reference(family, device=device)[1]]
+        unscored = [request(3, 70, prompt_logprobs=None)]  # so its last layer is whole
+        assert front.run(unscored) == [alone(family, unscored, device=device)[1]]
     # Only the first gather after the halves have met starts on an idle link.
     under_way = front.findings[0]
     assert under_way and (0, 0) not in pairwise(under_way)
@@ -96,6 +98,17 @@ def test_a_full_step_in_halves_has_a_graph_and_no_other_is_padded_to_it(rank_poo
             assert front.run(requests) == [alone(LATENT, requests, device=device)[1]]
     replayed, steps = front.findings[0]
     assert (steps, replayed) == ([64, 36, 1, 1, 64, 6, 64, 1], [64, 1, 1, 16, 64, 1])
+
+
+@pytest.mark.parametrize(("rows", "replays"), [([7, 3], 1), ([7, 3, 5], 0), (None, 0)])
+def test_a_full_steps_graph_serves_only_as_many_rows_as_it_keeps(monkeypatch, rows, replays):
+    monkeypatch.setattr(graphs.Graphs, "_record", staticmethod(record))
+    steps = graphs.Graphs(
+        lambda ids, rows: ids * 2 if rows is None else ids[rows] * 2, 2000, torch.device("cpu"), 2
+    )
+    steps.capture(2000, "key", decoding=False)
+    hidden = steps.forward(torch.arange(2000), "key", rows and torch.tensor(rows))
+    assert (hidden.tolist(), steps.replays) == ([2 * row for row in rows or range(2000)], replays)
 
 
 def test_halves_in_the_wrong_order_give_other_bits(rank_pool):
