@@ -66,7 +66,8 @@ def _write(
         if wanted is not None:
             present &= tl.load(wanted + peer * rows + row, present, -1) >= 0
         values = tl.load(x + (peer * rank_stride + units)[:, None] * 4 + words, present[:, None])
-        tl.store(buffer + places[:, None] * 4 + words, values, present[:, None])
+        # The buffer is soon written again, so writing it back from the L2 cache would be wasted.
+        tl.store(buffer + places[:, None] * 4 + words, values, present[:, None], eviction_policy="evict_last")
     if semaphores is not None:
         _meet(theirs, own, nanoseconds)
 

@@ -18,7 +18,7 @@ def test_each_compiles_once_for_all_sizes_and_the_write_moves_16_bytes_at_a_time
     kernels = without_a_gpu()
     assert [name for name, _ in kernels] == ["_write", "_write", "_note_time", "_wait"]
     for _, ptx in kernels[:2]:
-        assert set(re.findall(r"st\.global\S*", ptx)) == {"st.global.v4.b32"}
+        assert set(re.findall(r"st\.global\S*", ptx)) == {"st.global.L1::evict_last.L2::cache_hint.v4.b32"}
         order = "griddepcontrol.wait", "ld.global.v4", "st.global", r"release\.add", r"ld\S*acquire"
         places = [re.search(each, ptx).start() for each in order]
         assert places == sorted(places)
