@@ -20,8 +20,6 @@ from samebits.kernels.interface import KernelSet
 # With MLA, a step of at most so many lanes takes the kernels of hopper/latent_decode.py.
 _FEW_LANES = 32
 _MERGED_JOBS_AT_ONCE = 16
-# The cache write of so many narrow rows is bound by how many of its programs fit on a processor.
-_MANY_ROWS, _NARROW_QUERIES = 1024, 1024
 
 
 class TritonAttention(TritonPaged, HeadAttention):
@@ -41,7 +39,6 @@ class TritonAttention(TritonPaged, HeadAttention):
             *(self.rotary, self._places, queries, self.cache[layer], self.faults),
             *(self._heads(count, shape.head_size) for count in (shape.heads, shape.kv_heads)),
             *(self.capacity.block_size, shape.value_norm),
-            num_warps=1 if len(qkv) > _MANY_ROWS and queries.shape[1] <= _NARROW_QUERIES else 4,
         )
         return self._attend(layer, queries, None, sinks)
 
