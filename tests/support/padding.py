@@ -12,18 +12,25 @@ def record(step):
 
 
 def pad_steps(engine, most_rows=None):
-    """Steps of more than `most_rows` stay eager, as long prefills do on a GPU."""
+    """Steps of more than `most_rows` stay eager, as long prefills do on a GPU.
+
+    Finds the rows of padding in each step after the warm-up.
+    """
     runner = engine.runner
     graphs, begin, capture = runner.graphs, runner.attention.begin, runner.capture
+    padding = []
 
     def keyed(layout, rows):
         begin(layout, rows)
+        padding.append(rows - layout.counts.sum())
         return bool((layout.counts != 1).any())
 
     runner.attention.begin, graphs._record = keyed, record
     if most_rows:
         runner.capture = lambda batch: len(batch.token_ids) <= most_rows and capture(batch)
     warmup.run_sizes(runner, capture=True)
+    padding.clear()
+    return padding
 
 
 @contextmanager

@@ -9,13 +9,11 @@ from functools import partial
 import pytest
 import torch
 
-from samebits.workers.execution import warmup
-from samebits.workers.execution.graphs import Graphs
 from samebits.workers.execution.sampling import SCORED_ROWS
 from samebits.workers.messages import Request, Sampling
 from tests.support.checkpoints import edit_config, tiny_checkpoint
 from tests.support.engine import DENSE, EXPERTS, LATENT, run, run_singly, tiny_engine, watch_logits
-from tests.support.padding import record
+from tests.support.padding import pad_steps
 
 SEEDED = Sampling(max_tokens=40, temperature=0.9, seed=5, logprobs=3)
 POISON = 101
@@ -93,23 +91,11 @@ def test_a_long_prompt_is_scored_in_slices(length, tmp_path):
     assert max(map(len, computed)) == SCORED_ROWS
 
 
-def test_padded_steps_give_the_same_bits(monkeypatch):
+def test_padded_steps_give_the_same_bits():
     """Runs the logic around graphs on a CPU, with a replay that computes into a fixed output."""
-
     requests = [Request(index, prompt(5 + 9 * index, index), SEEDED) for index in range(7)]
     engine = tiny_engine(EXPERTS)
-    attention, padding = engine.runner.attention, []
-    begin = attention.begin
-
-    def begin_with_key(layout, rows):
-        begin(layout, rows)
-        padding.append(rows - layout.counts.sum())
-        return bool((layout.counts == 1).all())
-
-    monkeypatch.setattr(attention, "begin", begin_with_key)
-    monkeypatch.setattr(Graphs, "_record", staticmethod(record))
-    warmup.run_sizes(engine.runner, capture=True)
-    padding.clear()
+    padding = pad_steps(engine)
     assert run(engine, requests) == run_singly(tiny_engine(EXPERTS), requests)
     assert engine.stats.graph_replays == len(padding)
     assert max(padding) > 0

@@ -10,13 +10,12 @@ import torch
 
 from samebits.workers.config import Speculation
 from samebits.workers.execution import warmup
-from samebits.workers.execution.graphs import Graphs
 from samebits.workers.execution.masks import apply_bits
 from samebits.workers.messages import Request, Sampling
 from samebits.workers.scheduling.ngram import NgramDrafter
 from tests.support.bits import assert_same_bits
 from tests.support.engine import DENSE, run, run_singly, tiny_engine
-from tests.support.padding import record
+from tests.support.padding import pad_steps
 
 NGRAM = {"method": "ngram", "num_speculative_tokens": 4, "prompt_lookup_min": 1, "prompt_lookup_max": 3}
 # Three favoured tokens: answers repeat themselves often, but not always.
@@ -113,24 +112,13 @@ def test_a_faulty_draft_counts_only_if_it_is_accepted(drawn, monkeypatch):
     assert speculated(engine)
 
 
-def test_steps_with_drafts_replay_graphs(monkeypatch):
+def test_steps_with_drafts_replay_graphs():
     """With stand-ins for the graphs, and through the warm-up that a GPU gets."""
-
-    engine, keys = tiny_engine(DENSE, max_model_len=48, speculative_config=NGRAM), []
-    begin = engine.runner.attention.begin
-
-    def begin_with_key(layout, rows):
-        begin(layout, rows)
-        keys.append(bool((layout.counts > 1).any()))
-        return keys[-1]
-
-    monkeypatch.setattr(engine.runner.attention, "begin", begin_with_key)
-    monkeypatch.setattr(Graphs, "_record", staticmethod(record))
+    engine = tiny_engine(DENSE, max_model_len=48, speculative_config=NGRAM)
     warmup.run_largest(engine.runner)
-    warmup.run_sizes(engine.runner, capture=True)
-    keys.clear()
+    steps = pad_steps(engine)
     assert run(engine, mixed_requests()) == run(tiny_engine(DENSE), mixed_requests())
-    assert speculated(engine) and engine.stats.graph_replays == len(keys)
+    assert speculated(engine) and engine.stats.graph_replays == len(steps)
 
 
 @pytest.mark.gpu
