@@ -73,7 +73,7 @@ class CudaKernels(KernelSet[ExpertGroups]):
         source = widened(weight) if widening else weight
 
         def run(tile: Tile) -> Tensor:
-            # Only a persistent kernel waits for the one before until it reads any weights.
+            # The other streamed kernels would read the widened weights before they are written.
             tile = tile.portable(fp8=False) if widening and not tile.persistent else tile
             return dense_product(x, source, tile, gated=gated, dtype=dtype)
 

@@ -103,10 +103,10 @@ def test_programs_that_crowd_a_processor_free_no_buffer_early(launched, tile):
     assert all(torch.equal(result, expected.view(torch.int32)) for result in results)
 
 
-@pytest.mark.parametrize("products", [many_tiles, many_tiles_of_experts])
-def test_more_tiles_than_processors_give_the_bits_of_the_cpu(launched, products):
+@pytest.mark.parametrize(("products", "before"), [(many_tiles, "_widen"), (many_tiles_of_experts, "_group")])
+def test_more_tiles_than_processors_give_the_bits_of_the_cpu(launched, products, before):
     kernel_cases.assert_agree(products(OneTile(PERSISTENT)), products(CPU))
-    assert launched - {"_group", "_widen"} == {"_persistent"}
+    assert launched == {before, "_persistent"}
 
 
 def test_what_the_persistent_kernel_cannot_take_goes_to_the_portable_one(launched):
