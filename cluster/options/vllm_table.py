@@ -30,7 +30,7 @@ _ACCEPTED = {
     "Sleep works without it. A server's routes for it need `--enable-weight-updates`.": "enable-sleep-mode",
     "An adapter may have any rank.": "max-expert-lora-rank= max-lora-rank=",
     "`--reasoning-parser` alone is enough.": "enable-reasoning",
-    "A request's `priority` always counts, and equals go in order of arrival.": "scheduling-policy=",
+    "A request's `priority` always counts, and equals share the steps.": "scheduling-policy=",
 }
 
 _IGNORED = {
